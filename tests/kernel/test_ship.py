@@ -30,7 +30,7 @@ class Ship(unittest.TestCase):
 
     def new_tree(self, name):
         pristine = kernel_source.pristine_tree()
-        for file in ["Makefile", *kernel_source.hooked_names(kernel_source.PATCH.read_bytes())]:
+        for file in ["Makefile", *kernel_source.hooked_names(kernel_source.all_hooks())]:
             (self.scratch / name / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(pristine / file, self.scratch / name / file)
         return self.scratch / name

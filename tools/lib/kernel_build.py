@@ -47,7 +47,7 @@ class Inputs:
         config = b"".join((kernel_source.KERNEL / name).read_bytes() for name in CONFIGS[flavour])
         if flavour == "stock":
             return Inputs(kernel_source.source_key(), config, b"", {})
-        patch = kernel_source.PATCH.read_bytes()
+        patch = kernel_source.all_hooks()
         return Inputs(kernel_source.source_key(), config, patch, kernel_source.new_files())
 
     @staticmethod

@@ -44,7 +44,7 @@ def checkpatch() -> None:
     tree = kernel_source.pristine_tree()
     command = [str(tree / "scripts/checkpatch.pl"), *CHECKPATCH]
     files = [str(file) for file in kernel_source.our_files().values()]
-    hooks = ["--no-signoff", "--ignore=COMMIT_MESSAGE", str(kernel_source.PATCH)]
+    hooks = ["--no-signoff", "--ignore=COMMIT_MESSAGE", *map(str, kernel_source.PATCHES)]
     for arguments in (["--file", *files], hooks):
         if subprocess.run([*command, *arguments], cwd=tree, check=False).returncode:
             raise ToolError("checkpatch found faults")

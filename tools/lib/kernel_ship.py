@@ -43,7 +43,7 @@ def apply(tree: Path) -> None:
         raise ToolError(f"{tree} is not the top of a Linux 6.12 tree")
     if (tree / "arch/x86/privbox").exists():
         raise ToolError(f"{tree} has Privbox already; start from a tree without it")
-    hooked = kernel_source.hooked_files(tree, kernel_source.PATCH.read_bytes())
+    hooked = kernel_source.hooked_files(tree, kernel_source.all_hooks())
     write_files(tree, kernel_source.new_files() | hooked)
     say(f"patched {tree}; build it with CONFIG_PRIVBOX=y")
 
@@ -51,7 +51,7 @@ def apply(tree: Path) -> None:
 def series(directory: Path) -> None:
     install_packages("git", "patch")
     pristine = kernel_source.pristine_tree()
-    patch = kernel_source.PATCH.read_bytes()
+    patch = kernel_source.all_hooks()
     files = kernel_source.new_files()
     verifier = {name: data for name, data in files.items() if re.search("/(uapi|verifier)/", name)}
     base = {name: (pristine / name).read_bytes() for name in kernel_source.hooked_names(patch)}

@@ -21,12 +21,16 @@ PACKAGE = "linux-source-6.12"
 TARBALL = Path(f"/usr/src/{PACKAGE}.tar.xz")
 KERNEL = REPOSITORY / "kernel"
 PATCH = KERNEL / "hooks.patch"
+# Each applies on top of those before it.
+PATCHES = [PATCH, KERNEL / "vault.patch", KERNEL / "domain.patch"]
 # Where each of our directories goes in a Linux tree.
 PLACES = {
     "abi": "arch/x86/include/uapi/asm",
     "box": "arch/x86/privbox",
+    "domain": "arch/x86/privbox/domain",
     "include/asm": "arch/x86/include/asm",
     "include/linux": "include/linux",
+    "vault": "arch/x86/privbox/vault",
     "verifier": "arch/x86/privbox/verifier",
 }
 
@@ -70,8 +74,13 @@ def new_files() -> dict[str, bytes]:
     return {name: file.read_bytes() for name, file in our_files().items()}
 
 
+def all_hooks() -> bytes:
+    return b"".join(patch.read_bytes() for patch in PATCHES)
+
+
 def hooked_names(patch: bytes) -> list[str]:
-    return [name.decode() for name in re.findall(rb"^\+\+\+ b/(\S+)", patch, re.MULTILINE)]
+    names = re.findall(rb"^\+\+\+ b/(\S+)", patch, re.MULTILINE)
+    return [name.decode() for name in dict.fromkeys(names)]
 
 
 def hooked_files(tree: Path, patch: bytes) -> dict[str, bytes]:
@@ -85,5 +94,5 @@ def hooked_files(tree: Path, patch: bytes) -> dict[str, bytes]:
         result = subprocess.run(command, input=patch, cwd=scratch, capture_output=True, check=False)
         if result.returncode:
             details = (result.stdout + result.stderr).decode(errors="replace")
-            raise ToolError(f"{PATCH.name} does not apply to {tree}:\n{details}")
+            raise ToolError(f"the patch does not apply to {tree}:\n{details}")
         return {name: Path(scratch, name).read_bytes() for name in names}
