@@ -36,13 +36,15 @@ target_compile_definitions(privbox_compiled INTERFACE PRIVBOX_COMPILED)
 target_link_libraries(privbox_compiled INTERFACE privbox_c)
 set_target_properties(privbox_compiled PROPERTIES EXPORT_NAME compiled)
 
+add_subdirectory(vault)
+
 if(NOT PROJECT_IS_TOP_LEVEL)
   set_target_properties(privbox_c PROPERTIES EXCLUDE_FROM_ALL ON)
   return()
 endif()
 
 foreach(part IN ITEMS cli examples integrations benchmarks
-    tests/verifier tests/kernel tests/library tests/tools)
+    tests/verifier tests/kernel tests/library tests/vault tests/tools)
   add_subdirectory(${part})
 endforeach()
 include(cmake/install.cmake)

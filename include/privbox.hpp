@@ -4,3 +4,4 @@
 #pragma once
 
 #include "privbox/box.hpp"
+#include "privbox/vault.hpp"

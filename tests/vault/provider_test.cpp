@@ -1,0 +1,320 @@
+// SPDX-License-Identifier: MIT
+// The provider, through OpenSSL's interface. The default provider makes the keys and checks the
+// signatures.
+#include <gmock/gmock.h>
+#include <openssl/encoder.h>
+#include <openssl/err.h>
+#include <openssl/pem.h>
+#include <openssl/ssl.h>
+#include <openssl/store.h>
+
+#include <filesystem>
+#include <fstream>
+#include <map>
+#include <memory>
+#include <regex>
+#include <thread>
+
+#include "support.hpp"
+
+namespace {
+
+using testing::HasSubstr;
+using Key = std::shared_ptr<EVP_PKEY>;
+using Settings = std::map<std::string, std::string>;
+
+const std::filesystem::path directory =
+    std::filesystem::temp_directory_path() / ("privbox-provider-" + std::to_string(getpid()));
+
+std::string write_file(const std::string& name, const std::string& contents) {
+  std::ofstream(directory / name, std::ios::binary) << contents;
+  return directory / name;
+}
+
+template <class Write>
+std::string capture(Write write) {
+  const std::shared_ptr<BIO> bio(BIO_new(BIO_s_mem()), BIO_free);
+  write(bio.get());
+  char* data = nullptr;
+  const long size = BIO_get_mem_data(bio.get(), &data);
+  return {data, data + size};
+}
+
+std::string errors() { return capture(ERR_print_errors); }
+
+// "RSA", "ED25519", "ED448", or a curve.
+Key original(const std::string& kind) {
+  static std::map<std::string, Key> keys;
+  Key& key = keys[kind];
+  if (!key) {
+    key.reset(kind == "RSA"            ? EVP_RSA_gen(2048)
+              : kind.starts_with("ED") ? EVP_PKEY_Q_keygen(nullptr, nullptr, kind.c_str())
+                                       : EVP_EC_gen(kind.c_str()),
+              EVP_PKEY_free);
+  }
+  return key;
+}
+
+std::string encode(const Key& key, const char* format = "PEM",
+                   const char* structure = "PrivateKeyInfo", bool encrypted = false) {
+  const std::shared_ptr<OSSL_ENCODER_CTX> encoder(
+      OSSL_ENCODER_CTX_new_for_pkey(key.get(), EVP_PKEY_KEYPAIR, format, structure, nullptr),
+      OSSL_ENCODER_CTX_free);
+  if (encrypted) {
+    OSSL_ENCODER_CTX_set_cipher(encoder.get(), "AES-128-CBC", nullptr);
+    OSSL_ENCODER_CTX_set_passphrase(encoder.get(), reinterpret_cast<const unsigned char*>("word"),
+                                    4);
+  }
+  return capture([&](BIO* bio) { OSSL_ENCODER_to_bio(encoder.get(), bio); });
+}
+
+Key load_path(const std::string& path) {
+  const std::shared_ptr<OSSL_STORE_CTX> store(
+      OSSL_STORE_open(("privbox:" + path).c_str(), nullptr, nullptr, nullptr, nullptr),
+      OSSL_STORE_close);
+  const std::shared_ptr<OSSL_STORE_INFO> found(store ? OSSL_STORE_load(store.get()) : nullptr,
+                                               OSSL_STORE_INFO_free);
+  return {found ? OSSL_STORE_INFO_get1_PKEY(found.get()) : nullptr, EVP_PKEY_free};
+}
+
+Key load(const std::string& contents) { return load_path(write_file("key", contents)); }
+
+std::string refusal(const std::string& contents) { return load(contents) ? "it loaded" : errors(); }
+
+std::shared_ptr<X509> certificate(const Key& signer) {
+  std::shared_ptr<X509> made(X509_new(), X509_free);
+  X509_gmtime_adj(X509_getm_notBefore(made.get()), 0);
+  X509_gmtime_adj(X509_getm_notAfter(made.get()), 3600);
+  X509_set_pubkey(made.get(), signer.get());
+  EXPECT_GT(X509_sign(made.get(), signer.get(), nullptr), 0) << errors();
+  return made;
+}
+
+template <class Begin>
+std::shared_ptr<EVP_MD_CTX> start(Begin begin, const Key& key, const char* digest,
+                                  const Settings& settings) {
+  std::shared_ptr<EVP_MD_CTX> state(EVP_MD_CTX_new(), EVP_MD_CTX_free);
+  EVP_PKEY_CTX* options = nullptr;
+  if (begin(state.get(), &options, digest, nullptr, nullptr, key.get(), nullptr) <= 0) return {};
+  for (const auto& [name, value] : settings) {
+    if (EVP_PKEY_CTX_ctrl_str(options, name.c_str(), value.c_str()) <= 0) return {};
+  }
+  return state;
+}
+
+constexpr unsigned char kMessage[] = "a message";
+
+std::vector<unsigned char> sign(const Key& key, const char* digest = nullptr,
+                                const Settings& settings = {}) {
+  const auto state = start(EVP_DigestSignInit_ex, key, digest, settings);
+  std::size_t size = 0;
+  if (!state || !EVP_DigestSign(state.get(), nullptr, &size, kMessage, sizeof kMessage)) return {};
+  std::vector<unsigned char> signature(size);
+  if (!EVP_DigestSign(state.get(), signature.data(), &size, kMessage, sizeof kMessage)) return {};
+  signature.resize(size);
+  return signature;
+}
+
+testing::AssertionResult signs_as(const Key& key, const Key& expected, const char* digest = nullptr,
+                                  const Settings& settings = {}) {
+  if (!key) return testing::AssertionFailure() << "no key: " << errors();
+  const auto signature = sign(key, digest, settings);
+  const auto state = start(EVP_DigestVerifyInit_ex, expected, digest, settings);
+  if (!state || EVP_DigestVerify(state.get(), signature.data(), signature.size(), kMessage,
+                                 sizeof kMessage) != 1) {
+    return testing::AssertionFailure() << errors();
+  }
+  return testing::AssertionSuccess();
+}
+
+int signing_level(const Key& key) {
+  int level = -1;
+  EVP_PKEY_get_int_param(key.get(), "privbox-signing-level", &level);
+  return level;
+}
+
+TEST(Provider, LoadsEveryForm) {
+  for (const std::string kind : {"RSA", "P-256", "ED25519"}) {
+    const Key key = original(kind);
+    const auto issued = certificate(key);
+    const auto pem = capture([&](BIO* bio) { PEM_write_bio_X509(bio, issued.get()); });
+    const auto der = capture([&](BIO* bio) { i2d_X509_bio(bio, issued.get()); });
+    for (const char* structure : {"PrivateKeyInfo", "type-specific"}) {
+      if (kind == "ED25519" && structure[0] == 't') continue;
+      const std::string text = encode(key, "PEM", structure);
+      const std::string binary = encode(key, "DER", structure);
+      for (const std::string& file :
+           {text, binary, pem + text, text + pem, der + binary, binary + der,
+            "Bag Attributes\n" + text, text.substr(0, text.size() - 1),
+            std::regex_replace(pem + text, std::regex("\n"), "\r\n")}) {
+        EXPECT_TRUE(signs_as(load(file), key)) << kind << ' ' << structure;
+      }
+    }
+  }
+}
+
+TEST(Provider, NamesWhatIsWrongWithAFile) {
+  for (const char* kind : {"RSA", "P-256"}) {
+    const Key key = original(kind);
+    const std::string text = encode(key);
+    std::string binary = encode(key, "DER", "type-specific");
+    EXPECT_THAT(refusal(encode(key, "PEM", "PrivateKeyInfo", true)), HasSubstr("is encrypted"));
+    EXPECT_THAT(refusal(encode(key, "DER", "PrivateKeyInfo", true)), HasSubstr("is encrypted"));
+    EXPECT_THAT(refusal(encode(key, "PEM", "type-specific", true)), HasSubstr("is encrypted"));
+    EXPECT_THAT(refusal(text.substr(0, 100)), HasSubstr("damaged: its PEM"));
+    EXPECT_THAT(refusal(std::string(text).replace(40, 1, "*")), HasSubstr("damaged: its PEM"));
+    EXPECT_THAT(refusal(std::string(text).erase(40, 8)), HasSubstr("damaged: its DER"));
+    EXPECT_THAT(refusal(binary.substr(0, 60)), HasSubstr("damaged: its DER"));
+    binary[20] ^= 1;
+    EXPECT_THAT(refusal(binary), HasSubstr("parts disagree"));
+    const auto public_only = capture([&](BIO* bio) { PEM_write_bio_PUBKEY(bio, key.get()); });
+    EXPECT_THAT(refusal(public_only), HasSubstr("holds no private key"));
+  }
+  EXPECT_THAT(refusal(""), HasSubstr("holds no private key"));
+  EXPECT_THAT(refusal(encode(original("ED448"))), HasSubstr("type is unsupported"));
+  EXPECT_THAT(refusal(std::string((1 << 20) + 1, 'x')), HasSubstr("larger than 1 MiB"));
+  EXPECT_FALSE(load_path(directory / "%s%n"));
+  EXPECT_THAT(errors(), HasSubstr("%s%n: No such file"));
+  EXPECT_FALSE(load_path(directory));
+  EXPECT_THAT(errors(), HasSubstr("Is a directory"));
+}
+
+// A fault would wipe every key, so no damage may cause one.
+TEST(Provider, SurvivesDamageToAnyByte) {
+  for (const char* kind : {"RSA", "P-256", "ED25519"}) {
+    const std::string whole = encode(original(kind), "DER");
+    const std::size_t stride = whole.size() / (expected_level() == 2 ? 6 : 40);
+    for (std::size_t at = 0; at < whole.size();
+         at += at < 48 && expected_level() == 3 ? 1 : stride) {
+      std::string damaged = whole;
+      damaged[at] ^= static_cast<char>(1 << at % 8);
+      ASSERT_THAT(refusal(damaged), testing::Not(HasSubstr("wiped"))) << kind << ' ' << at;
+    }
+    EXPECT_TRUE(signs_as(load(whole), original(kind)));
+  }
+}
+
+TEST(Provider, SignsWithEachScheme) {
+  const Key rsa = load(encode(original("RSA")));
+  for (const char* digest : {"SHA1", "SHA224", "SHA256", "SHA384", "SHA512"}) {
+    EXPECT_EQ(sign(rsa, digest), sign(original("RSA"), digest));
+    for (const char* salt : {"digest", "max", "0", "17"}) {
+      const Settings pss = {{"rsa_padding_mode", "pss"}, {"rsa_pss_saltlen", salt}};
+      EXPECT_TRUE(signs_as(rsa, original("RSA"), digest, pss)) << digest << ' ' << salt;
+    }
+  }
+  EXPECT_TRUE(signs_as(rsa, original("RSA"), "SHA3-256"));
+  for (const char* curve :
+       {"P-224", "P-256", "P-384", "P-521", "secp256k1", "brainpoolP256r1", "B-233"}) {
+    EXPECT_TRUE(signs_as(load(encode(original(curve))), original(curve), "SHA384")) << curve;
+  }
+  EXPECT_EQ(sign(load(encode(original("ED25519")))), sign(original("ED25519")));
+}
+
+TEST(Provider, DoesNothingElseWithAKey) {
+  const Key key = load(encode(original("RSA")));
+  EXPECT_EQ(EVP_PKEY_eq(key.get(), original("RSA").get()), 1);
+  EXPECT_EQ(encode(key), "");
+  BIGNUM* secret = nullptr;
+  EXPECT_EQ(EVP_PKEY_get_bn_param(key.get(), "d", &secret), 0);
+  const std::shared_ptr<EVP_PKEY_CTX> operation(EVP_PKEY_CTX_new(key.get(), nullptr),
+                                                EVP_PKEY_CTX_free);
+  EXPECT_LE(EVP_PKEY_decrypt_init(operation.get()), 0);
+  EXPECT_THAT(errors(), HasSubstr("stays in the vault"));
+  EXPECT_TRUE(sign(key, "SHA256", {{"rsa_padding_mode", "x931"}}).empty());
+  EXPECT_THAT(errors(), HasSubstr("v1.5 or PSS only"));
+}
+
+TEST(Provider, SignsFromThreads) {
+  for (const char* kind : {"RSA", "P-256"}) {
+    const Key expected = original(kind);
+    const Key key = load(encode(expected));
+    std::vector<std::jthread> threads(4);
+    for (auto& thread : threads) {
+      thread = std::jthread([&] {
+        for (int round = 0; round < 5; ++round) EXPECT_TRUE(signs_as(key, expected));
+      });
+    }
+  }
+}
+
+TEST(Provider, AForkRepeatsNoNonce) {
+  const Key key = load(encode(original("P-256")));
+  const auto signature = [&] {
+    const auto bytes = sign(key);
+    return std::string(bytes.begin(), bytes.end());
+  };
+  in_child([&] { write_file("child", signature()); });
+  std::ifstream file(directory / "child", std::ios::binary);
+  const std::string childs(std::istreambuf_iterator<char>(file), {});
+  EXPECT_GT(childs.size(), 64U);
+  EXPECT_NE(childs, signature());
+}
+
+TEST(Provider, DecodesAStub) {
+  const auto read_stub = [](const std::string& path) {
+    const std::string stub = capture([&](BIO* bio) {
+      PEM_write_bio(bio, "PRIVBOX KEY PATH", "",
+                    reinterpret_cast<const unsigned char*>(path.data()), path.size());
+    });
+    const std::shared_ptr<BIO> bio(BIO_new_mem_buf(stub.data(), stub.size()), BIO_free);
+    return Key(PEM_read_bio_PrivateKey(bio.get(), nullptr, nullptr, nullptr), EVP_PKEY_free);
+  };
+  for (const char* kind : {"RSA", "P-256", "ED25519"}) {
+    const Key key = read_stub(write_file("a key", encode(original(kind))));
+    EXPECT_TRUE(signs_as(key, original(kind)));
+    EXPECT_EQ(signing_level(key), expected_level());
+  }
+  EXPECT_FALSE(read_stub(directory / "missing"));
+  EXPECT_THAT(errors(), HasSubstr("missing: No such file"));
+}
+
+// The client checks the handshake's signature against the certificate, whoever issued that.
+bool shakes_hands(const Key& key, int version) {
+  const std::shared_ptr<SSL_CTX> settings(SSL_CTX_new(TLS_method()), SSL_CTX_free);
+  SSL_CTX_set_max_proto_version(settings.get(), version);
+  const std::shared_ptr<SSL> client(SSL_new(settings.get()), SSL_free);
+  const std::shared_ptr<SSL> server(SSL_new(settings.get()), SSL_free);
+  const auto issued = certificate(key);
+  if (SSL_use_cert_and_key(server.get(), issued.get(), key.get(), nullptr, 1) != 1) return false;
+  BIO* near = nullptr;
+  BIO* far = nullptr;
+  BIO_new_bio_pair(&near, 0, &far, 0);
+  SSL_set_bio(client.get(), near, near);
+  SSL_set_bio(server.get(), far, far);
+  for (int flight = 0; flight < 3; ++flight) {
+    SSL_connect(client.get());
+    SSL_accept(server.get());
+  }
+  return SSL_is_init_finished(client.get()) && SSL_is_init_finished(server.get()) &&
+         SSL_version(client.get()) == version;
+}
+
+TEST(Provider, SignsHandshakesAtItsLevel) {
+  for (const char* kind : {"RSA", "P-256", "P-384", "ED25519"}) {
+    for (const int version : {TLS1_2_VERSION, TLS1_3_VERSION}) {
+      const Key key = load(encode(original(kind)));
+      EXPECT_TRUE(shakes_hands(key, version)) << kind << ' ' << version << errors();
+      EXPECT_EQ(signing_level(key), expected_level());
+      EXPECT_EQ(X509_verify(certificate(key).get(), original(kind).get()), 1);
+      EXPECT_EQ(errors(), "");
+    }
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  testing::InitGoogleTest(&argc, argv);
+  std::filesystem::create_directory(directory);
+  const std::string settings =
+      "openssl_conf = start\n[start]\nproviders = list\n[list]\ndefault = usual\nprivbox = "
+      "privbox\n"
+      "[usual]\nactivate = 1\n[privbox]\nactivate = 1\nmodule = " PROVIDER "\n";
+  const char* protection = expected_level() == 2 ? "" : "unprotected_for_development = yes\n";
+  setenv("OPENSSL_CONF", write_file("openssl.cnf", settings + protection).c_str(), 1);
+  OPENSSL_init_crypto(OPENSSL_INIT_LOAD_CONFIG, nullptr);
+  const int status = RUN_ALL_TESTS();
+  std::filesystem::remove_all(directory);
+  return status;
+}

@@ -1,0 +1,40 @@
+/* SPDX-License-Identifier: MIT */
+/* The C privcalls of the vault under test. */
+#ifndef PRIVBOX_TEST_SUBJECT_H
+#define PRIVBOX_TEST_SUBJECT_H
+
+enum subject_call {
+  WEIGH,
+  NARROW,
+  REVERSE,
+  LEVEL,
+  KEEP,
+  RECALL,
+  COUNT,
+  COUNT_IN_THREAD,
+  ALLOCATE,
+  READ_BYTE,
+  TRY_TO_LEAK,
+  RANDOM,
+  PROCESS,
+  SECONDS,
+  HOLE,
+  LEAVE_TRACES,
+  FAULT
+};
+
+enum subject_fault {
+  NULL_POINTER,
+  NULL_FUNCTION,
+  WILD_FUNCTION,
+  ABORT,
+  DIVISION,
+  RECURSION,
+  SMASHED_STACK,
+  WRITTEN_CONSTANT,
+  FAULT_KINDS
+};
+
+enum { SUBJECT_HEAP_MIB = 16, SUBJECT_FIRST_VALUE = 1789 };
+
+#endif

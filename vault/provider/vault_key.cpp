@@ -1,0 +1,137 @@
+// SPDX-License-Identifier: MIT
+#include "vault_key.hpp"
+
+#include <fcntl.h>
+#include <openssl/core_object.h>
+#include <openssl/objects.h>
+#include <openssl/param_build.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <mutex>
+#include <optional>
+#include <privbox/vault.hpp>
+#include <system_error>
+
+PRIVBOX_VAULT_IMPORT(privbox_signer);
+
+namespace privbox::provider {
+namespace {
+
+std::string describe(long problem) {
+  switch (problem) {
+    case SIGNER_NO_KEY: return "the file holds no private key, in PEM or DER";
+    case SIGNER_ENCRYPTED:
+      return "the key is encrypted, and its password would pass through ring 3. Decrypt it with "
+             "`openssl pkey`";
+    case SIGNER_BAD_PEM: return "the key is damaged: its PEM is cut short or is not base64";
+    case SIGNER_BAD_DER: return "the key is damaged: its DER is cut short or malformed";
+    case SIGNER_INCONSISTENT: return "the key is damaged: its private and public parts disagree";
+    case SIGNER_UNSUPPORTED:
+      return "the key's type is unsupported. Use RSA up to 16,384 bits, ECDSA on a named curve or "
+             "Ed25519, as PKCS#8 or in OpenSSL's traditional form";
+    case SIGNER_FILE_TOO_BIG: return "the file is larger than 1 MiB";
+    case SIGNER_BAD_REQUEST:
+      return "PSS takes SHA-1 or SHA-2, Ed25519 up to 16 MiB, and the others a whole digest";
+    case SIGNER_CANNOT_SIGN: return "the digest or the salt does not suit the key";
+    case ENOTRECOVERABLE: return privbox_vault_error();
+    default: return std::generic_category().message(static_cast<int>(problem));
+  }
+}
+
+void create_vault(bool unprotected) {
+  static std::mutex lock;
+  static std::optional<bool> created_unprotected;
+  const std::lock_guard held(lock);
+  if (!created_unprotected) {
+    (unprotected ? vault::create_unprotected_for_development : vault::create)(privbox_signer);
+    created_unprotected = unprotected;
+  }
+  require(unprotected || !*created_unprotected, "this process has an unprotected vault already");
+}
+
+// Ring 3 opens the file, and only the vault reads it.
+long load(const std::string& path, signer_public_key& parts) {
+  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY);
+  if (file < 0) return -errno;
+  struct stat status {};
+  const bool directory = fstat(file, &status) == 0 && S_ISDIR(status.st_mode);
+  const long handle = directory ? -EISDIR : privcall(SIGNER_LOAD, file, &parts);
+  close(file);
+  return handle;
+}
+
+}  // namespace
+
+VaultKey::VaultKey(const Provider& provider, const std::string& path) : provider_(provider) {
+  create_vault(provider.unprotected);
+  signer_public_key parts{};
+  handle_ = static_cast<int>(load(path, parts));
+  if (handle_ < 0) throw std::runtime_error("cannot load " + path + ": " + describe(-handle_));
+  type_ = static_cast<signer_key_type>(parts.type);
+  make_public_key(parts);
+  if (!public_key_) {
+    privcall(SIGNER_FREE, handle_);
+    throw std::runtime_error("no other provider takes the public key. Activate the default one");
+  }
+}
+
+VaultKey::~VaultKey() { privcall(SIGNER_FREE, handle_); }
+
+const char* VaultKey::type_name() const {
+  return type_ == SIGNER_RSA ? "RSA" : type_ == SIGNER_EC ? "EC" : "ED25519";
+}
+
+void VaultKey::make_public_key(const signer_public_key& parts) {
+  const Owned<OSSL_PARAM_BLD, OSSL_PARAM_BLD_free> builder(OSSL_PARAM_BLD_new());
+  const Owned<BIGNUM, BN_free> modulus(BN_bin2bn(parts.bytes, parts.size, nullptr));
+  const Owned<BIGNUM, BN_free> exponent(BN_bin2bn(parts.exponent, parts.exponent_size, nullptr));
+  if (!builder || !modulus || !exponent) return;
+  if (type_ == SIGNER_RSA) {
+    OSSL_PARAM_BLD_push_BN(builder.get(), OSSL_PKEY_PARAM_RSA_N, modulus.get());
+    OSSL_PARAM_BLD_push_BN(builder.get(), OSSL_PKEY_PARAM_RSA_E, exponent.get());
+  } else {
+    OSSL_PARAM_BLD_push_octet_string(builder.get(), OSSL_PKEY_PARAM_PUB_KEY, parts.bytes,
+                                     parts.size);
+  }
+  if (type_ == SIGNER_EC) {
+    OSSL_PARAM_BLD_push_utf8_string(builder.get(), OSSL_PKEY_PARAM_GROUP_NAME,
+                                    OBJ_nid2sn(parts.curve), 0);
+  }
+  const Owned<OSSL_PARAM, OSSL_PARAM_free> list(OSSL_PARAM_BLD_to_param(builder.get()));
+  const Owned<EVP_PKEY_CTX, EVP_PKEY_CTX_free> maker(
+      EVP_PKEY_CTX_new_from_name(provider_.library.get(), type_name(), kElsewhere));
+  EVP_PKEY* key = nullptr;
+  if (list && maker && EVP_PKEY_fromdata_init(maker.get()) > 0) {
+    EVP_PKEY_fromdata(maker.get(), &key, EVP_PKEY_PUBLIC_KEY, list.get());
+  }
+  public_key_.reset(key);
+}
+
+std::size_t VaultKey::sign(signer_request request, std::span<const unsigned char> input,
+                           std::span<unsigned char> signature) const {
+  request.handle = handle_;
+  const long length = privcall(SIGNER_SIGN, &request, input.data(), input.size(), signature.data(),
+                               signature.size());
+  if (length < 0) throw std::runtime_error("cannot sign: " + describe(-length));
+  return length;
+}
+
+int VaultKey::signing_privilege_level() {
+  return static_cast<int>(privcall(SIGNER_PRIVILEGE_LEVEL));
+}
+
+int deliver_key(const Provider& provider, const std::string& path, OSSL_CALLBACK* callback,
+                void* argument) {
+  SharedKey key = std::make_shared<VaultKey>(provider, path);
+  int kind = OSSL_OBJECT_PKEY;
+  const OSSL_PARAM list[] = {
+      OSSL_PARAM_construct_int(OSSL_OBJECT_PARAM_TYPE, &kind),
+      OSSL_PARAM_construct_utf8_string(OSSL_OBJECT_PARAM_DATA_TYPE,
+                                       const_cast<char*>(key->type_name()), 0),
+      OSSL_PARAM_construct_octet_string(OSSL_OBJECT_PARAM_REFERENCE, &key, sizeof key),
+      OSSL_PARAM_END};
+  return callback(list, argument);
+}
+
+}  // namespace privbox::provider

@@ -1,0 +1,48 @@
+// SPDX-License-Identifier: MIT
+// A private key in the vault, with its public half out here.
+#pragma once
+
+#include <span>
+
+#include "../signer/protocol.h"
+#include "provider.hpp"
+
+namespace privbox::provider {
+
+class VaultKey {
+ public:
+  // The first key creates the vault.
+  VaultKey(const Provider& provider, const std::string& path);
+  VaultKey(const VaultKey&) = delete;
+  VaultKey& operator=(const VaultKey&) = delete;
+  ~VaultKey();
+
+  const Provider& provider() const { return provider_; }
+  signer_key_type type() const { return type_; }
+  const char* type_name() const;
+  EVP_PKEY* public_key() const { return public_key_.get(); }
+
+  // Returns the signature's length. The request needs no handle.
+  std::size_t sign(signer_request request, std::span<const unsigned char> input,
+                   std::span<unsigned char> signature) const;
+
+  // Of the last signature by any key, as the CPU told it; 0 before the first.
+  static int signing_privilege_level();
+
+ private:
+  void make_public_key(const signer_public_key& parts);
+
+  const Provider& provider_;
+  int handle_;
+  signer_key_type type_;
+  Owned<EVP_PKEY, EVP_PKEY_free> public_key_;
+};
+
+// What OpenSSL holds for a key, and what a loader's reference points to.
+using SharedKey = std::shared_ptr<const VaultKey>;
+
+// Loads a key and hands it to the callback of a store or a decoder.
+int deliver_key(const Provider& provider, const std::string& path, OSSL_CALLBACK* callback,
+                void* argument);
+
+}  // namespace privbox::provider

@@ -1,0 +1,114 @@
+/* SPDX-License-Identifier: MIT */
+/* The privcalls of the vault that holds TLS keys. Ring 3 knows a key by its index in a table. */
+#include <errno.h>
+#include <privbox/privcall.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "key.h"
+
+struct shared_key {
+  atomic_int references;
+  struct key key;
+};
+
+enum { MAX_KEYS = 1 << 16 };
+
+static pthread_mutex_t table_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct shared_key* table[MAX_KEYS];
+static atomic_int signing_level;
+
+static void release(struct shared_key* shared) {
+  if (atomic_fetch_sub(&shared->references, 1) != 1) return;
+  key_clear(&shared->key);
+  free(shared);
+}
+
+static long add(struct shared_key* shared) {
+  long handle = 0;
+  pthread_mutex_lock(&table_lock);
+  while (handle < MAX_KEYS && table[handle] != NULL) ++handle;
+  if (handle < MAX_KEYS) table[handle] = shared;
+  pthread_mutex_unlock(&table_lock);
+  return handle < MAX_KEYS ? handle : -ENOMEM;
+}
+
+static struct shared_key* acquire(uint32_t handle) {
+  if (handle >= MAX_KEYS) return NULL;
+  pthread_mutex_lock(&table_lock);
+  struct shared_key* shared = table[handle];
+  if (shared != NULL) ++shared->references;
+  pthread_mutex_unlock(&table_lock);
+  return shared;
+}
+
+static int read_key(struct key* key, int descriptor) {
+  uint8_t* file = malloc(SIGNER_MAX_FILE + 1);
+  if (file == NULL) return -ENOMEM;
+  size_t size = 0;
+  ssize_t count = 1;
+  while (count > 0 && size <= SIGNER_MAX_FILE) {
+    count = read(descriptor, file + size, SIGNER_MAX_FILE + 1 - size);
+    if (count > 0) size += (size_t)count;
+  }
+  const int problem = count < 0                ? -errno
+                      : size > SIGNER_MAX_FILE ? -SIGNER_FILE_TOO_BIG
+                                               : key_parse(key, file, size);
+  OPENSSL_clear_free(file, size);
+  return problem;
+}
+
+PRIVCALL_DEFINE(SIGNER_LOAD, int, descriptor, privbox_user_ptr, public_out) {
+  struct shared_key* shared = calloc(1, sizeof *shared);
+  if (shared == NULL) return -ENOMEM;
+  shared->references = 1;
+  struct signer_public_key public_key;
+  long result = read_key(&shared->key, descriptor);
+  if (result == 0) result = key_publish(&shared->key, &public_key);
+  if (result == 0) result = privbox_copy_out(public_out, &public_key, sizeof public_key);
+  if (result == 0) result = add(shared);
+  if (result < 0) release(shared);
+  return result;
+}
+
+PRIVCALL_DEFINE(SIGNER_FREE, uint32_t, handle) {
+  if (handle >= MAX_KEYS) return -SIGNER_BAD_REQUEST;
+  pthread_mutex_lock(&table_lock);
+  struct shared_key* shared = table[handle];
+  table[handle] = NULL;
+  pthread_mutex_unlock(&table_lock);
+  if (shared == NULL) return -SIGNER_BAD_REQUEST;
+  release(shared);
+  return 0;
+}
+
+static long sign(const struct signer_request* request, const uint8_t* input, size_t size,
+                 privbox_user_ptr out, size_t room) {
+  struct shared_key* shared = acquire(request->handle);
+  if (shared == NULL) return -SIGNER_BAD_REQUEST;
+  uint8_t signature[SIGNER_MAX_BYTES];
+  const int length = key_sign(&shared->key, request, input, size, signature);
+  release(shared);
+  if (length < 0) return length;
+  if ((size_t)length > room) return -SIGNER_BAD_REQUEST;
+  signing_level = privbox_privilege_level();
+  return privbox_copy_out(out, signature, (size_t)length) == 0 ? length : -EFAULT;
+}
+
+/* The input is copied once. Ed25519 reads it twice, and a change between would reveal the key. */
+PRIVCALL_DEFINE(SIGNER_SIGN, privbox_user_ptr, request_in, privbox_user_ptr, input_in, size_t, size,
+                privbox_user_ptr, out, size_t, room) {
+  if (size > SIGNER_MAX_MESSAGE) return -SIGNER_BAD_REQUEST;
+  uint8_t* input = malloc(size + 1);
+  if (input == NULL) return -ENOMEM;
+  struct signer_request request;
+  long result = privbox_copy_in(&request, request_in, sizeof request);
+  if (result == 0 && size > 0) result = privbox_copy_in(input, input_in, size);
+  if (result == 0) result = sign(&request, input, size, out, room);
+  free(input);
+  return result;
+}
+
+PRIVCALL_DEFINE(SIGNER_PRIVILEGE_LEVEL) { return signing_level; }
