@@ -20,7 +20,7 @@ target_compile_features(privbox INTERFACE cxx_std_20)
 target_link_libraries(privbox INTERFACE ${PRIVBOX_DEPENDENCIES})
 
 # It links from C, in a project that has not enabled C++.
-add_library(privbox_c STATIC jit/privbox_c.cpp)
+add_library(privbox_c STATIC jit/privbox_c.cpp domain/privbox_domain.cpp)
 add_library(privbox::c ALIAS privbox_c)
 target_include_directories(privbox_c PUBLIC ${headers})
 target_link_libraries(privbox_c PRIVATE ${PRIVBOX_DEPENDENCIES} stdc++ m)
@@ -44,7 +44,7 @@ if(NOT PROJECT_IS_TOP_LEVEL)
 endif()
 
 foreach(part IN ITEMS cli examples integrations benchmarks
-    tests/verifier tests/kernel tests/library tests/vault tests/tools)
+    tests/verifier tests/kernel tests/library tests/vault tests/domain tests/tools)
   add_subdirectory(${part})
 endforeach()
 include(cmake/install.cmake)

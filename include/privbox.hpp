@@ -4,4 +4,5 @@
 #pragma once
 
 #include "privbox/box.hpp"
+#include "privbox/domain.hpp"
 #include "privbox/vault.hpp"

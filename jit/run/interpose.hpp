@@ -12,35 +12,36 @@
 namespace privbox::jit::interposed {
 
 // The definition that ours hides.
-template <class Function>
+template <class Function, int kSlot>
 class Next {
  public:
   constexpr explicit Next(const char* name) : name_(name) {}
 
   template <class... Arguments>
   auto operator()(Arguments... arguments) {
-    if (function_.load(std::memory_order_relaxed) == nullptr) opaque (&resolve)(*this);
-    return function_.load(std::memory_order_relaxed)(arguments...);
+    const std::atomic<void*>& function = hidden_functions.at[kSlot];
+    if (function.load(std::memory_order_relaxed) == nullptr) opaque (&resolve)(*this);
+    return reinterpret_cast<Function*>(function.load(std::memory_order_relaxed))(arguments...);
   }
 
-  static void resolve(Next& next) {
-    next.function_ = reinterpret_cast<Function*>(dlsym(RTLD_NEXT, next.name_));
-  }
+  static void resolve(Next& next) { hidden_functions.at[kSlot] = dlsym(RTLD_NEXT, next.name_); }
 
  private:
   const char* name_;
-  std::atomic<Function*> function_ = nullptr;
 };
+
+constexpr int kFirstSlot = __COUNTER__;
 
 // dlsym is not async-signal-safe, so each is resolved at start-up.
 #define PRIVBOX_INTERPOSE(result, name, parameters)                                         \
-  constinit inline Next<result parameters> next_##name{#name};                              \
+  constinit inline Next<result parameters, __COUNTER__ - kFirstSlot> next_##name{#name};    \
   inline const bool resolved_##name = (next_##name.resolve(next_##name), true);             \
   [[gnu::used, gnu::visibility("default")]] inline result own_##name parameters asm(#name); \
   inline result own_##name parameters
 
 PRIVBOX_INTERPOSE(int, sigaction,
                   (int signal, const struct sigaction* action, struct sigaction* old)) {
+  if (runs_in_domain) return next_sigaction(signal, action, old);
   const HandlerSwap swap(signal);
   struct sigaction wrapped {};
   if (action != nullptr) {
@@ -54,6 +55,7 @@ PRIVBOX_INTERPOSE(int, sigaction,
 
 #define PRIVBOX_INTERPOSE_SIGNAL(name)                                        \
   PRIVBOX_INTERPOSE(sighandler_t, name, (int number, sighandler_t handler)) { \
+    if (runs_in_domain) return next_##name(number, handler);                  \
     const HandlerSwap swap(number);                                           \
     return swap.for_program(next_##name(number, swap.for_kernel(handler)));   \
   }
@@ -108,7 +110,7 @@ PRIVBOX_INTERPOSE(int, pthread_cancel, (pthread_t thread)) {
 
 #define PRIVBOX_INTERPOSE_JUMP(name)                                   \
   PRIVBOX_INTERPOSE(void, name, (__jmp_buf_tag * target, int value)) { \
-    follow_jump(target, value);                                        \
+    if (!runs_in_domain) follow_jump(target, value);                   \
     next_##name(target, value);                                        \
   }
 
@@ -153,7 +155,7 @@ PRIVBOX_INTERPOSE(int, iconv_close, (void* converter)) {
 
 // A program that patches its code or its GOT has to make it writable first.
 PRIVBOX_INTERPOSE(int, mprotect, (void* address, std::size_t size, int protection)) {
-  Runtime* runtime = Runtime::get();
+  Runtime* runtime = runs_in_domain ? nullptr : Runtime::get();
   const Range range{address_of(address), address_of(address) + round_up(size, kPage)};
   if (runtime != nullptr && Object::at(range.start).loses_trust(range, protection)) {
     run_natively([&] {
@@ -167,6 +169,7 @@ PRIVBOX_INTERPOSE(int, mprotect, (void* address, std::size_t size, int protectio
 
 #define PRIVBOX_INTERPOSE_EXIT(name)            \
   PRIVBOX_INTERPOSE(void, name, (int status)) { \
+    if (runs_in_domain) next_##name(status);    \
     leave_box<kLeaveFinished>();                \
     opaque (&Process::finish_if_started)();     \
     next_##name(status);                        \

@@ -6,6 +6,7 @@
 
 #include <chrono>
 
+#include "domains.hpp"
 #include "report.hpp"
 #include "report_file.hpp"
 #include "signals.hpp"
@@ -142,7 +143,9 @@ class Process {
     // A service's log is no place for a notice at every start; a developer's terminal is.
     const bool verbose = setting("PRIVBOX_VERBOSE") != nullptr || isatty(2) != 0;
     const Mode mode = requested_ == Mode::user ? Mode::user : Mode::kernel;
-    if (mode == Mode::kernel) unavailable_ = kernel::check_support();
+    end_boxing = [] { return run_natively([] { return get().yield_to_domains(); }); };
+    if (has_domains) unavailable_ = domains_failure();
+    if (!unavailable_ && mode == Mode::kernel) unavailable_ = kernel::check_support();
     if (!unavailable_) unavailable_ = check_processor();
     if (!unavailable_) {
       unavailable_ = Runtime::start(mode, verbose || is_required(), is_reporting());
@@ -153,6 +156,20 @@ class Process {
       print(2, "privbox: cannot box %s: %s.\n  Running it natively. %s\n", program_invocation_name,
             unavailable_.reason.data(), kAskDoctor);
     }
+  }
+
+  static Failure domains_failure() {
+    return fail(EBUSY, "this process has domains, whose monitor cannot check a box's code");
+  }
+
+  const char* yield_to_domains() const {
+    if (is_required()) {
+      return "a process cannot have both a box and domains, and PRIVBOX_MODE demands the box. With "
+             "PRIVBOX_MODE=auto, boxed functions run natively";
+    }
+    if (Runtime* runtime = Runtime::get())
+      runtime->with_box([](Box&) { return domains_failure(); });
+    return nullptr;
   }
 
   const Failure& explain(const Failure& failure) {

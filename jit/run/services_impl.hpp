@@ -23,7 +23,7 @@ inline bool is_in_unsafe_handler() {
 }
 
 inline Door prepare_entry() {
-  if (in_box()) return nullptr;
+  if (in_box() || runs_in_domain) return nullptr;
   // A static initialiser can box a call before this file's own has run.
   if (Runtime::get() == nullptr) Process::get().require_box();
   Runtime* runtime = Runtime::get();

@@ -1,0 +1,37 @@
+// SPDX-License-Identifier: MIT
+// What a domain keeps about itself, before its heap. Everything in this directory runs in the
+// domain, with no privilege, and the monitor believes none of it.
+#pragma once
+
+#include "../base.hpp"
+
+namespace privbox::monitor::inside {
+
+// Of the domain's own C library.
+struct Functions {
+  void* (*dlopen)(const char*, int);
+  void* (*dlsym)(void*, const char*);
+  char* (*dlerror)();
+  int (*pthread_create)(u64*, const void*, void* (*)(void*), void*);
+  void* (*uselocale)(i64);
+  const i64* rseq_offset;
+};
+
+struct Home {
+  u64 heap_size;
+  u64 tls_image;
+  u64 tls_size;
+  u64 random[2];
+
+  Lock heap_lock;
+  u64 heap_used;
+  void* free_blocks[64];
+
+  Lock boot_lock;
+  std::atomic<u64> first_thread;  // of the C library; 0 until that is loaded
+  Functions libc;
+};
+
+inline constexpr u64 kHomeSize = round_up(sizeof(Home), kPage);
+
+}  // namespace privbox::monitor::inside

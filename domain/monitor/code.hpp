@@ -1,0 +1,114 @@
+// SPDX-License-Identifier: MIT
+// The one way in which memory becomes executable: as a private copy that was scanned where no
+// domain could touch it. So no file and no second mapping can change it. Needs the lock.
+#pragma once
+
+#include <sys/stat.h>
+#include <sys/uio.h>
+
+#include "gates.hpp"
+#include "rewrite.hpp"
+
+namespace privbox::monitor {
+
+// Whatever its key. Fails where nothing readable is mapped.
+inline bool read_memory(void* to, u64 from, u64 size) {
+  const iovec local{to, size};
+  const iovec remote{pointer_to<void>(from), size};
+  return sys(SYS_process_vm_readv, sys(SYS_gettid), &local, 1, &remote, 1, 0) ==
+         static_cast<i64>(size);
+}
+
+class NewCode {
+ public:
+  NewCode(u64 address, u64 size, int key)
+      : address_(address), size_(size), key_(key), copy_(map_keyed(size, 0)), stubs_(key) {
+    if (copy_ != 0) sys(SYS_madvise, copy_, size, MADV_POPULATE_WRITE);
+  }
+  NewCode(const NewCode&) = delete;
+  ~NewCode() {
+    if (copy_ != 0) sys(SYS_munmap, copy_, size_);
+  }
+
+  u8* bytes() const { return pointer_to<u8>(copy_); }
+  Stubs& stubs() { return stubs_; }
+  // Where the last install() found something that it could not remove.
+  u64 refused_at() const { return refused_at_; }
+
+  // These three return 0, or -errno.
+  i64 read_file(int descriptor, u64 offset) {
+    if (copy_ == 0) return -ENOMEM;
+    for (u64 done = 0; done < size_;) {
+      const i64 count = sys(SYS_pread64, descriptor, copy_ + done, size_ - done, offset + done);
+      if (count == 0) break;
+      if (count < 0 && count != -EINTR) return count;
+      done += std::max<i64>(count, 0);
+    }
+    return 0;
+  }
+
+  i64 read_in_place() { return copy_ != 0 && read_memory(bytes(), address_, size_) ? 0 : -ENOMEM; }
+
+  // Puts it in place of what is at the address. Other threads see the old code or the new.
+  i64 install() {
+    if (PRIVBOX_DOMAIN_PROTECTS(scan) && !clean()) return -EACCES;
+    if (!stubs_.seal() || !tag(copy_, size_, PROT_READ | PROT_EXEC, key_)) return -ENOMEM;
+    const i64 moved = sys(SYS_mremap, copy_, size_, size_, MREMAP_MAYMOVE | MREMAP_FIXED, address_);
+    if (moved < 0) give_up("the kernel failed to replace a mapping");
+    copy_ = 0;
+    return 0;
+  }
+
+ private:
+  // A page of the host may hold the gates, and they stay as they are.
+  u64 next_unsafe(u64 at) const {
+    at = find_unsafe(bytes(), size_, at);
+    while (at < size_ && is_between(address_ + at, label::start, label::end)) {
+      at = find_unsafe(bytes(), size_, at + 1);
+    }
+    return at;
+  }
+
+  bool clean() {
+    Rewriter rewriter(bytes(), size_, address_, stubs_);
+    u64 rewrites = 0;
+    // A rewrite touches nothing more than one instruction before the sequence.
+    for (u64 at = next_unsafe(0); at < size_; at = next_unsafe(at - std::min<u64>(at, 32))) {
+      refused_at_ = address_ + at;
+      if (++rewrites > size_ / kUnsafeSize || !rewriter.remove(at)) return false;
+    }
+    if (rewrites != 0 && next_unsafe(0) != size_) return false;
+    u8 seam[4];
+    std::memcpy(seam + 2, bytes(), 2);
+    refused_at_ = address_;
+    if (read_memory(seam, address_ - 2, 2) && is_unsafe_seam(seam, address_)) return false;
+    std::memcpy(seam, bytes() + size_ - 2, 2);
+    refused_at_ = address_ + size_;
+    return !read_memory(seam + 2, refused_at_, 2) || !is_unsafe_seam(seam, refused_at_);
+  }
+
+  static bool is_unsafe_seam(const u8* seam, u64 address) {
+    return find_unsafe(seam, 4) != 4 && !is_between(address, label::start, label::end);
+  }
+
+  u64 address_;
+  u64 size_;
+  int key_;
+  u64 copy_;
+  u64 refused_at_ = 0;
+  Stubs stubs_;
+};
+
+// As mmap does with PROT_EXEC, over memory that the caller has reserved. Returns 0, or -errno.
+inline i64 load_code(u64 address, u64 size, int key, int descriptor, u64 offset) {
+  NewCode code(address, size, key);
+  i64 result = descriptor >= 0 ? code.read_file(descriptor, offset) : code.read_in_place();
+  if (result == 0) result = code.install();
+  if (result == -EACCES && code.refused_at() != 0 && the().policy != nullptr) {
+    say("denied code that could change protection keys, at offset ",
+        Hex{offset + code.refused_at() - address}, ". No flag allows it.");
+  }
+  return result;
+}
+
+}  // namespace privbox::monitor

@@ -1,0 +1,171 @@
+// SPDX-License-Identifier: MIT
+// The monitor's loop: run a frame until it comes back with a request, a system call or a signal.
+#pragma once
+
+#include "../inside/runtime.hpp"
+#include "answers.hpp"
+#include "imports.hpp"
+
+namespace privbox::monitor {
+
+inline constexpr u64 kTrapFlag = 0x100;
+
+inline Event resume(Thread& thread, Frame& frame) {
+  const Domain& domain = *frame.domain;
+  if (the().own->pid.load(std::memory_order_relaxed) == 0) adopt_fork(&thread);
+  if (thread.armed != the().edition && intercept(thread) != 0) give_up("it cannot intercept");
+  if (thread.pending != 0) return Event::signal;
+  set_real_mask(thread, domain.is_host() ? thread.mask : thread.mask & ~kTraps);
+  take_rights(thread, domain);
+  const u64* regs = frame.context.regs;
+  const bool quick = regs[REG_RCX] == regs[REG_RIP] && (regs[REG_EFL] & kTrapFlag) == 0;
+  Tail& tail = domain.tails[thread.index];
+  tail = {regs[REG_RAX],         regs[REG_RCX], regs[REG_RDX], regs[REG_RIP],
+          quick ? 0 : kUserCode, regs[REG_EFL], regs[REG_RSP], kUserData};
+  thread.context = &frame.context;
+  return leave(&thread, &tail, domain.is_host() ? kAllowCalls : kBlockCalls);
+}
+
+// The host changes its mask without telling.
+inline void learn_mask(Thread& thread) {
+  u64 mask = 0;
+  sys(SYS_rt_sigprocmask, SIG_UNBLOCK, &kTraps, &mask, sizeof mask);
+  thread.real_mask = mask & ~kTraps;
+  if (thread.pending != 0) {
+    mask = (mask & kTraps) | (thread.mask_before & ~kTraps);
+    thread.real_mask = kUnknownMask;
+  }
+  thread.mask = mask;
+}
+
+inline void on_request(Thread& thread, Frame& frame) {
+  u64* regs = frame.context.regs;
+  if (frame.domain->is_host()) learn_mask(thread);
+  const auto op = static_cast<Op>(regs[REG_RDI]);
+  if (op == Op::finish) return frame.finish(Frame::End::returned, static_cast<i64>(regs[REG_RSI]));
+  const i64 result = answer_request(thread, frame, op, regs[REG_RSI]);
+  regs[REG_RAX] = result;
+  if (result == kRestart) regs[REG_RIP] = regs[REG_RCX] = address_of(label::start);
+}
+
+inline void on_system_call(Thread& thread, Frame& frame) {
+  u64* regs = frame.context.regs;
+  Call call{
+      {static_cast<u32>(regs[REG_RAX]),
+       {regs[REG_RDI], regs[REG_RSI], regs[REG_RDX], regs[REG_R10], regs[REG_R8], regs[REG_R9]}},
+      thread,
+      frame,
+      thread.frozen};
+  if (call.number == SYS_rt_sigreturn) return sigreturn(call);
+  const i64 result = call.number < kCalls ? pass_on({call, frame.domain, 0}) : -ENOSYS;
+  call.thaw();
+  if (result == kRestart) {
+    regs[REG_RIP] -= 2;
+  } else {
+    regs[REG_RAX] = result;
+  }
+}
+
+inline void on_trap(Thread& thread, Frame& frame) {
+  const siginfo_t info = thread.trap;
+  thread.trap.si_signo = 0;
+  const bool in_domain = !frame.domain->is_host();
+  const bool is_call = in_domain && info.si_signo == SIGSYS && info.si_code == kUserDispatch;
+  const u32 rights = thread.view->rights;
+  set_real_mask(thread, thread.pending != 0 ? ~kTraps : thread.mask & ~kTraps);
+  if (is_call && info.si_arch == AUDIT_ARCH_X86_64) return on_system_call(thread, frame);
+  if (is_call && !PRIVBOX_DOMAIN_PROTECTS(foreign_abi)) {
+    u64* regs = frame.context.regs;
+    asm volatile("int $0x80" : "+a"(regs[REG_RAX]) : "b"(regs[REG_RBX]) : "memory");
+    return;
+  }
+  if (in_domain && info.si_signo == SIGSEGV && info.si_code == SEGV_PKUERR) {
+    // Another thread has made a child, or been given memory, since this one came in.
+    if (rights != frame.domain->rights) return;
+    if (follow_import(thread, frame, address_of(info.si_addr))) return;
+  }
+  deliver_trap(thread, frame, info);
+}
+
+inline void handle(Thread& thread, Frame& frame, Event event) {
+  if (event == Event::gate) return on_request(thread, frame);
+  if (event == Event::system_call) return on_system_call(thread, frame);
+  if (frame.end != Frame::End::running) return set_real_mask(thread, ~kTraps);
+  if (thread.trap.si_signo != 0) return on_trap(thread, frame);
+  if (thread.pending != 0) deliver_pending(thread, frame);
+}
+
+inline void serve(Thread& thread, Frame& frame) {
+  frame.outer = std::exchange(thread.frame, &frame);
+  while (frame.end == Frame::End::running) {
+    if (frame.domain->dead) {
+      frame.finish(Frame::End::dead, 0);
+    } else {
+      handle(thread, frame, resume(thread, frame));
+    }
+  }
+  thread.frame = frame.outer;
+}
+
+inline void serve_host(Thread* thread, Event event) {
+  for (Frame& base = thread->base;; event = resume(*thread, base)) {
+    handle(*thread, base, event);
+    if (base.end != Frame::End::running) give_up("the host returned from a call that it never got");
+  }
+}
+
+// Below what the domain already has on this thread's stack, or else at the top of its seat.
+inline bool place(const Thread& thread, Frame& frame, Seat*& seat) {
+  Context& context = frame.context;
+  for (const Frame* outer = thread.frame; outer != nullptr; outer = outer->outer) {
+    if (outer->domain != frame.domain) continue;
+    context.regs[REG_RSP] = outer->context.regs[REG_RSP] - kRedZone;
+    context.fs = outer->context.fs;
+    context.gs = outer->context.gs;
+    return true;
+  }
+  if (frame.domain->is_host()) return false;
+  seat = &frame.domain->seats[thread.index];
+  if (seat->stack_top == 0 && !make_seat(*frame.domain, *seat)) return false;
+  context.regs[REG_RSP] = seat->stack_top;
+  context.fs = seat->fs;
+  return true;
+}
+
+inline void start_and_serve(Thread& thread, Frame& frame, u64 entry, void* packet, u64 size,
+                            u64 object) {
+  constexpr u64 kStackReserve = 0x18000;
+  const Domain& domain = *frame.domain;
+  if (domain.dead || domain.id != frame.id) return frame.finish(Frame::End::dead, 0);
+  Seat* seat = nullptr;
+  if (address_of(&seat) < thread.slot() + kSlotStack + kStackReserve ||
+      !place(thread, frame, seat)) {
+    return frame.finish(Frame::End::dead, ENOMEM);
+  }
+  u64* regs = frame.context.regs;
+  const u64 there = (regs[REG_RSP] - size) & ~u64{63};
+  if (!copy_out(thread, domain, there, packet, size)) {
+    return frame.finish(Frame::End::fault, SIGSEGV);
+  }
+  reset_vectors(frame.context);
+  regs[REG_RSP] = regs[REG_RDI] = there;
+  regs[REG_RSI] = object;
+  regs[REG_RDX] = entry;
+  regs[REG_R8] = domain.home;
+  regs[REG_RAX] = domain.is_host() ? entry : address_of(&inside::enter);
+  regs[REG_RIP] = regs[REG_RCX] = address_of(label::begin_call);
+  regs[REG_EFL] = 0x202;
+  serve(thread, frame);
+  if (frame.end != Frame::End::returned) return;
+  if (seat != nullptr) seat->fs = frame.context.fs;
+  if (!copy_in(thread, domain, packet, there, size)) frame.finish(Frame::End::fault, SIGSEGV);
+}
+
+// The mark comes before the look at `dead`, and a destroyer does the two the other way round.
+inline void run_in(Thread& thread, Frame& frame, u64 entry, void* packet, u64 size, u64 object) {
+  const u32 before = thread.inside.fetch_or(1U << frame.domain->key);
+  start_and_serve(thread, frame, entry, packet, size, object);
+  thread.inside.store(before, std::memory_order_release);
+}
+
+}  // namespace privbox::monitor

@@ -1,0 +1,47 @@
+// SPDX-License-Identifier: MIT
+// Finds the bytes of WRPKRU and XRSTOR, wherever an instruction may start.
+#pragma once
+
+#include <emmintrin.h>
+
+#include "../base.hpp"
+
+namespace privbox::monitor {
+
+inline constexpr u64 kUnsafeSize = 3;
+
+// 0f 01 ef, or 0f ae /5 with a memory operand.
+inline bool is_unsafe(const u8* bytes) {
+  if (bytes[0] != 0x0f) return false;
+  if (bytes[1] == 0x01) return bytes[2] == 0xef;
+  return bytes[1] == 0xae && (bytes[2] & 0x38) == 0x28 && bytes[2] < 0xc0;
+}
+
+// The first offset at or after `at` where `matches` holds, or `size`. It is tried only where the
+// first byte is 0f and the second is `one` or `other`, and may read `width` bytes.
+template <class Matches>
+u64 find_opcode(const u8* code, u64 size, u64 at, u8 one, u8 other, u64 width, Matches matches) {
+  const auto equal = [code](u64 offset, u8 byte) {
+    return _mm_cmpeq_epi8(_mm_loadu_si128(reinterpret_cast<const __m128i*>(code + offset)),
+                          _mm_set1_epi8(static_cast<char>(byte)));
+  };
+  for (; at + 16 + width <= size; at += 16) {
+    u32 found = _mm_movemask_epi8(
+        _mm_and_si128(equal(at, 0x0f), _mm_or_si128(equal(at + 1, one), equal(at + 1, other))));
+    for (; found != 0; found &= found - 1) {
+      if (matches(code + at + __builtin_ctz(found))) return at + __builtin_ctz(found);
+    }
+  }
+  for (; at + width <= size; ++at) {
+    if (code[at] == 0x0f && (code[at + 1] == one || code[at + 1] == other) && matches(code + at)) {
+      return at;
+    }
+  }
+  return size;
+}
+
+inline u64 find_unsafe(const u8* code, u64 size, u64 at = 0) {
+  return find_opcode(code, size, at, 0x01, 0xae, kUnsafeSize, is_unsafe);
+}
+
+}  // namespace privbox::monitor

@@ -1,0 +1,272 @@
+// SPDX-License-Identifier: MIT
+// Makes a running process fit for domains: cleans the code that it has, hooks glibc, and lets
+// domains read what is constant.
+#pragma once
+
+#include <link.h>
+#include <sys/auxv.h>
+
+#include <charconv>
+#include <span>
+#include <string_view>
+
+#include "../../jit/run/domains.hpp"
+#include "host.hpp"
+
+namespace privbox::monitor {
+
+struct Mapping {
+  u64 start = 0;
+  u64 end = 0;
+  std::string_view modes;
+  FileId file{};
+  std::string_view name;  // ends with a NUL
+};
+
+inline Mapping parse_mapping(std::string_view line) {
+  const auto number = [&line](int base) {
+    u64 value = 0;
+    const char* end = std::from_chars(line.begin(), line.end(), value, base).ptr;
+    line.remove_prefix(std::min<u64>(end - line.begin() + 1, line.size()));
+    return value;
+  };
+  Mapping mapping;
+  mapping.start = number(16);
+  mapping.end = number(16);
+  mapping.modes = line.substr(0, 4);
+  line.remove_prefix(5);
+  number(16);
+  const u64 driver = number(16);
+  const u64 unit = number(16);
+  mapping.file.device = (unit & 0xff) | driver << 8 | (unit >> 8) << 20;
+  mapping.file.inode = number(10);
+  mapping.name = line.substr(std::min(line.find_first_not_of(' '), line.size()));
+  return mapping;
+}
+
+// Stops at the first visit that fails.
+template <class Visit>
+i64 for_each_mapping(Error& error, Visit visit) {
+  const Descriptor maps(sys(SYS_open, "/proc/self/maps", O_RDONLY | O_CLOEXEC));
+  char text[2 * kMaxPath];
+  for (u64 size = 0;;) {
+    const i64 count = sys(SYS_read, maps.get(), text + size, sizeof text - size);
+    if (count < 0) return fail(error, Cause::unsupported, "domains need /proc. Mount it");
+    if (count == 0) return 0;
+    char* line = text;
+    char* const end = text + size + count;
+    for (char* stop; (stop = std::find(line, end, '\n')) != end; line = stop + 1) {
+      *stop = '\0';
+      if (visit(parse_mapping({line, stop})) != 0) return -1;
+    }
+    size = end - line;
+    std::memmove(text, line, size);
+  }
+}
+
+inline i64 check_mapping(const Mapping& mapping, Error& error) {
+  if (mapping.modes[2] != 'x' || (mapping.modes[1] != 'w' && mapping.modes[3] != 's')) return 0;
+  return fail(error, Cause::unsupported, "the memory at ", Hex{mapping.start},
+              " is executable and also writable or shared, which domains do not allow. Link with "
+              "-z noexecstack, and turn off any JIT compiler: ",
+              mapping.name.data());
+}
+
+// Needs the lock. Code without such bytes is left in its file.
+inline i64 clean_code(u64 start, u64 end, const char* name, Error& error) {
+  const u8* code = pointer_to<u8>(start);
+  const u64 size = end - start;
+  for (u64 at = find_unsafe(code, size); at < size; at = find_unsafe(code, size, at + 1)) {
+    if (is_between(start + at, label::start, label::end)) continue;
+    if (!PRIVBOX_DOMAIN_PROTECTS(scan)) return 0;
+    const u64 first = page_of(at - std::min<u64>(at, 1024));
+    const u64 last = std::min(size, round_up(at + 1024, kPage));
+    if (load_code(start + first, last - first, 0, -1, 0) == 0) continue;
+    return fail(error, Cause::unsupported, "code at ", Hex{start + at},
+                " could change protection keys, and cannot be rewritten. Do not load ", name);
+  }
+  return 0;
+}
+
+// Needs the lock. Neighbours are scanned as one, for what lies across their seam.
+inline i64 clean_all_code(Error& error) {
+  u64 last_end = 0;
+  return for_each_mapping(error, [&](const Mapping& mapping) -> i64 {
+    if (mapping.file.inode != 0 && !note_mapped_file(mapping.file)) {
+      return fail(error, Cause::out_of_memory, "the process has more than 4096 files mapped");
+    }
+    // Under an overlay, the list shows another device than stat does.
+    struct stat status {};
+    if (mapping.modes[2] == 'x' && mapping.name.starts_with('/') &&
+        sys(SYS_stat, mapping.name.data(), &status) == 0) {
+      note_mapped_file({status.st_dev, status.st_ino});
+    }
+    if (mapping.modes[2] != 'x' || mapping.start >= kUserEnd) return 0;
+    if (check_mapping(mapping, error) != 0) return -1;
+    const auto is_stubs = [&](const Region& region) {
+      return region.start <= mapping.start && mapping.end <= region.end;
+    };
+    if (std::any_of(the().regions, regions::end(), is_stubs)) return 0;
+    if (mapping.modes[0] != 'r') {
+      sys(SYS_mprotect, mapping.start, mapping.end - mapping.start, PROT_READ | PROT_EXEC);
+    }
+    const u64 start = mapping.start - (mapping.start == last_end ? kPage : 0);
+    last_end = mapping.end;
+    return clean_code(start, mapping.end, mapping.name.data(), error);
+  });
+}
+
+// Needs the lock. Sends each `mov eax, number; syscall` of these calls to on_host_call. Returns a
+// bit for each kind that it found.
+inline u32 hook_calls(u64 start, u64 end) {
+  constexpr u32 kHooked[] = {SYS_mmap, SYS_mprotect, SYS_rt_sigaction, SYS_sigaltstack,
+                             SYS_pkey_mprotect};
+  const auto kind_at = [&](const u8* call) {
+    return std::ranges::find(kHooked, peek<u32>(address_of(call - 4))) - kHooked;
+  };
+  const auto is_hooked = [&](const u8* call) {
+    return call[-5] == 0xb8 && kind_at(call) != std::ssize(kHooked);
+  };
+  u32 found = 0;
+  const u8* code = pointer_to<u8>(start);
+  for (u64 at = 5; (at = find_opcode(code, end - start, at, 5, 5, 2, is_hooked)) < end - start;
+       at += 2) {
+    const u64 site = start + at - 5;
+    const u32 number = kHooked[kind_at(code + at)];
+    const u32 bit = 1U << kind_at(code + at);
+    NewCode page(page_of(site), round_up(site + 5, kPage) - page_of(site), 0);
+    if (page.read_in_place() != 0) return 0;
+    const u64 stub = page.stubs().add(site, [&](Stub& out) {
+      const u64 hook = address_of(label::host_hook);
+      out.bytes(code + at - 5, 5);
+      if (number != SYS_rt_sigaction && number != SYS_sigaltstack) {
+        out.bytes({0xf6, 0xc2, PROT_EXEC, 0x75, 0x05});  // test dl, PROT_EXEC; jnz +5
+        out.jump(site + 5);
+      }
+      out.bytes({0x48, 0x8d, 0x64, 0x24, 0x80, 0x49, 0xbb});  // lea rsp, [rsp-128]; mov r11,
+      out.bytes(&hook, sizeof hook);
+      out.bytes({0x41, 0xff, 0xd3, 0x48, 0x83, 0xec, 0x80});  // call r11; sub rsp, -128
+      out.jump(site + 7);
+    });
+    page.bytes()[site % kPage] = 0xe9;
+    store32(page.bytes() + site % kPage + 1, stub - (site + 5));
+    if (stub == 0 || page.install() != 0) return 0;
+    found |= bit;
+  }
+  return found;
+}
+
+// A loaded object.
+struct Object {
+  u64 base;
+  std::span<const Elf64_Phdr> headers;
+  const char* name;
+  u64 tls;  // this thread's block, or 0
+
+  template <class Visit>
+  void for_each(u32 type, Visit visit) const {
+    for (const Elf64_Phdr& header : headers) {
+      if (header.p_type != type) continue;
+      visit(header, base + header.p_vaddr, base + header.p_vaddr + header.p_memsz);
+    }
+  }
+
+  bool contains(u64 address) const {
+    bool found = false;
+    for_each(PT_LOAD, [&](const auto&, u64 start, u64 end) {
+      found = found || (address >= start && address < end);
+    });
+    return found;
+  }
+
+  bool is_libc() const { return contains(anchor.restorer); }
+  bool is_loader() const { return contains(_r_debug.r_brk); }
+};
+
+template <class Visit>
+void for_each_object(Visit visit) {
+  const auto each = [](dl_phdr_info* info, size_t, void* data) {
+    (*static_cast<Visit*>(data))(Object{info->dlpi_addr,
+                                        {info->dlpi_phdr, info->dlpi_phnum},
+                                        info->dlpi_name,
+                                        address_of(info->dlpi_tls_data)});
+    return 0;
+  };
+  dl_iterate_phdr(each, &visit);
+}
+
+// Needs the lock.
+inline i64 hook_glibc(Error& error) {
+  u32 in_libc = 0;
+  u32 in_loader = 0;
+  for_each_object([&](const Object& object) {
+    if (!object.is_libc() && !object.is_loader()) return;
+    object.for_each(PT_LOAD, [&](const Elf64_Phdr& header, u64 start, u64 end) {
+      if ((header.p_flags & PF_X) == 0) return;
+      (object.is_libc() ? in_libc : in_loader) |= hook_calls(start, end);
+    });
+  });
+  if ((in_libc & 0xf) == 0xf && (in_loader & 3) == 3) return 0;
+  return fail(error, Cause::unsupported,
+              "this C library makes mmap, mprotect, sigaction or sigaltstack in a way that the "
+              "monitor does not know. Domains need a dynamically linked glibc");
+}
+
+// Needs the lock. Code and constants become public, and so do glibc's variables, which even memcpy
+// reads. No domain can write any of it.
+inline void publish_constants() {
+  const auto publish = [](u64 start, u64 end, int protection) {
+    if (start < end) tag(start, end - start, protection, the().public_key);
+  };
+  for_each_object([&](const Object& object) {
+    object.for_each(PT_LOAD, [&](const Elf64_Phdr& header, u64 start, u64 end) {
+      const bool writable = (header.p_flags & PF_W) != 0;
+      if (writable && !object.is_libc()) return;
+      const int protection = (header.p_flags & PF_X) != 0 ? PROT_READ | PROT_EXEC : PROT_READ;
+      if (writable) {
+        object.for_each(PT_GNU_RELRO, [&](const auto&, u64, u64 stop) { start = stop; });
+      }
+      publish(page_of(start), round_up(end, kPage), writable ? kReadWrite : protection);
+    });
+    object.for_each(PT_GNU_RELRO, [&](const auto&, u64 start, u64 end) {
+      publish(page_of(start), page_of(end), PROT_READ);
+    });
+  });
+}
+
+// The size of the pages below the vDSO, from which it reads the time.
+inline u64 measure_clock_pages() {
+  Error ignored;
+  u64 size = 0;
+  for_each_mapping(ignored, [&](const Mapping& mapping) {
+    if (mapping.name.starts_with("[vvar")) size += mapping.end - mapping.start;
+    return 0;
+  });
+  return size;
+}
+
+// A domain's threads start with the thread variables of a new thread of the program.
+inline bool copy_thread_variables() {
+  constexpr u64 kStaticReach = u64{16} << 20;
+  const u64 control = address_of(__builtin_thread_pointer());
+  u64 size = control - address_of(&jit::runs_in_domain);
+  for_each_object([&](const Object& object) {
+    if (control - object.tls < kStaticReach) size = std::max(size, control - object.tls);
+  });
+  size = round_up(size, 64);
+  const u64 image = map_keyed(size, the().public_key);
+  if (image == 0) return false;
+  for_each_object([&](const Object& object) {
+    if (control - object.tls > size) return;
+    object.for_each(PT_TLS, [&](const Elf64_Phdr& header, u64 start, u64) {
+      std::memcpy(pointer_to<void>(image + size - (control - object.tls)), pointer_to<void>(start),
+                  header.p_filesz);
+    });
+  });
+  *pointer_to<bool>(image + size - (control - address_of(&jit::runs_in_domain))) = true;
+  the().tls_image = image;
+  the().tls_size = size;
+  return true;
+}
+
+}  // namespace privbox::monitor

@@ -1,0 +1,197 @@
+// SPDX-License-Identifier: MIT
+// A domain maps memory under its own key, and changes no mapping but its own.
+#pragma once
+
+#include <sys/statvfs.h>
+#include <sys/vfs.h>
+
+#include "../monitor/code.hpp"
+#include "descriptors.hpp"
+
+namespace privbox::monitor {
+
+inline bool is_page_range(u64 address, u64 size) {
+  return address % kPage == 0 && address < kUserEnd && size < kUserEnd;
+}
+
+// Writable and executable at once is refused, for the host too.
+inline i64 check_protection(u64 protection) {
+  if ((protection & ~u64{kReadWrite | PROT_EXEC}) != 0) return -EINVAL;
+  return (protection & PROT_EXEC) != 0 && (protection & PROT_WRITE) != 0 ? -EACCES : 0;
+}
+
+// What the kernel would check before it maps a file as code.
+inline i64 check_code_file(int descriptor, u64 offset) {
+  struct statfs system {};
+  if (const i64 error = sys(SYS_fstatfs, descriptor, &system)) return error;
+  if ((system.f_flags & ST_NOEXEC) != 0) return -EPERM;
+  return offset % kPage == 0 ? 0 : -EINVAL;
+}
+
+// The kernel may have unmapped the target before it failed, so the range is nobody's now.
+inline void lose(int key, u64 start, u64 size) {
+  regions::forget(start, start + size);
+  the().lost_keys |= 1U << key;
+}
+
+inline i64 rule_mmap(Call& call) {
+  constexpr int kHarmless = MAP_SHARED_VALIDATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK |
+                            MAP_DENYWRITE | MAP_EXECUTABLE | MAP_32BIT | MAP_FIXED_NOREPLACE;
+  constexpr int kHints = MAP_POPULATE | MAP_NONBLOCK | MAP_LOCKED;
+  const int key = call.domain().key;
+  const u64 size = round_up(call[1], kPage);
+  const int protection = call.integer(2);
+  int flags = call.integer(3);
+  const int descriptor = (flags & MAP_ANONYMOUS) != 0 ? -1 : call.integer(4);
+  const bool placed = (flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) != 0;
+  const bool shared = (flags & MAP_SHARED) != 0;
+  bool code = (protection & PROT_EXEC) != 0;
+  if (const i64 error = check_protection(protection)) return error;
+  if (!PRIVBOX_DOMAIN_PROTECTS(code_copy)) code = false;
+  if (code && shared) return -EACCES;
+  if ((flags & ~(kHarmless | kHints | MAP_FIXED)) != 0 || call[1] >= kUserEnd) return -ENOMEM;
+  if (placed && !is_page_range(call[0], size)) return -EINVAL;
+  if (placed && call[0] < kLowestAddress) return -EPERM;
+  if (code && descriptor >= 0) {
+    if (const i64 error = check_code_file(descriptor, call[5])) return error;
+  }
+
+  const Locked locked(big_lock());
+  if (!regions::have_room()) return -ENOMEM;
+  const bool replaces = (flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) == MAP_FIXED &&
+                        regions::kinds_owned(key, call[0], call[0] + size) != 0;
+  const bool asked_to_replace = (flags & MAP_FIXED_NOREPLACE) == 0;
+  flags = (flags & kHarmless) | (placed && !replaces ? MAP_FIXED_NOREPLACE : 0);
+  const i64 mapped =
+      sys(SYS_mmap, replaces ? 0 : call[0], size, PROT_NONE, flags, descriptor, call[5]);
+  if (mapped < 0) return mapped == -EEXIST && asked_to_replace ? -EPERM : mapped;
+  const u64 address = replaces ? call[0] : mapped;
+  i64 result = sys(SYS_pkey_mprotect, mapped, size, code ? PROT_READ : protection, key);
+  if (result == 0 && code) result = load_code(address, size, key, descriptor, call[5]);
+  if (result == 0 && replaces && !code) {
+    result = std::min<i64>(
+        0, sys(SYS_mremap, mapped, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, address));
+    if (result != 0) lose(key, address, size);
+  }
+  if (result != 0 || (replaces && code)) sys(SYS_munmap, mapped, size);
+  if (result != 0) return result;
+  const Region::Kind kind = shared ? Region::shared : Region::plain;
+  regions::record({address, address + size, key, code ? Region::code : kind});
+  return static_cast<i64>(address);
+}
+
+inline i64 rule_library_mmap(Call& call) {
+  Pins pins(call.domain());
+  return (call[3] & MAP_ANONYMOUS) != 0 || pins.add(call.integer(4)) ? rule_mmap(call) : -EBADF;
+}
+
+inline i64 rule_munmap(Call& call) {
+  if (!is_page_range(call[0], call[1]) || call[1] == 0) return -EINVAL;
+  const u64 stop = call[0] + round_up(call[1], kPage);
+  const Locked locked(big_lock());
+  if (!regions::have_room()) return -ENOMEM;
+  i64 result = -EPERM;
+  for (u64 at = call[0]; at < stop && regions::from(at) != regions::end();) {
+    const Region region = *regions::from(at);
+    const u64 start = std::max(at, region.start);
+    at = std::min(stop, region.end);
+    if (start >= at || region.key != call.domain().key || region.kind == Region::fixed) continue;
+    result = sys(SYS_munmap, start, at - start);
+    if (result != 0) break;
+    regions::forget(start, at);
+  }
+  // To unmap a hole is no error.
+  u8 resident = 0;
+  return result == -EPERM && sys(SYS_mincore, call[0], 1, &resident) == -ENOMEM ? 0 : result;
+}
+
+inline i64 rule_mprotect(Call& call) {
+  if (!is_page_range(call[0], call[1])) return -EINVAL;
+  if (call.number == SYS_pkey_mprotect && call.integer(3) != -1) return -EINVAL;
+  if (const i64 error = check_protection(call[2])) return error;
+  const int key = call.domain().key;
+  const u64 size = round_up(call[1], kPage);
+  if (size == 0) return 0;
+  const Locked locked(big_lock());
+  if (!regions::have_room()) return -ENOMEM;
+  const u32 kinds = regions::kinds_owned(key, call[0], call[0] + size);
+  if (kinds == 0) return -EPERM;
+  if ((call[2] & PROT_EXEC) == 0) {
+    const i64 result = sys(SYS_pkey_mprotect, call[0], size, call[2], key);
+    if (result == 0 && kinds == regions::kind_bit(Region::code)) {
+      regions::record({call[0], call[0] + size, key, Region::plain});
+    }
+    return result;
+  }
+  if ((kinds & regions::kind_bit(Region::shared)) != 0) return -EACCES;
+  i64 result = load_code(call[0], size, key, -1, 0);
+  if (result == -ENOMEM && tag(call[0], size, PROT_READ, key)) {
+    result = load_code(call[0], size, key, -1, 0);
+  }
+  if (result == 0) regions::record({call[0], call[0] + size, key, Region::code});
+  return result;
+}
+
+// Code stays where it is: moved, it would have new neighbours.
+inline i64 rule_mremap(Call& call) {
+  const int key = call.domain().key;
+  const bool placed = (call[3] & MREMAP_FIXED) != 0;
+  if (!is_page_range(call[0], call[1]) || !is_page_range(placed ? call[4] : 0, call[2]) ||
+      call[1] == 0 || (call[3] & ~u64{MREMAP_MAYMOVE | MREMAP_FIXED}) != 0) {
+    return -EINVAL;
+  }
+  const u64 size = round_up(call[1], kPage);
+  const u64 new_size = round_up(call[2], kPage);
+  const Locked locked(big_lock());
+  if (!regions::have_room()) return -ENOMEM;
+  const u32 kinds = regions::kinds_owned(key, call[0], call[0] + size);
+  const bool shared = kinds == regions::kind_bit(Region::shared);
+  if (!shared && kinds != regions::kind_bit(Region::plain)) return -EPERM;
+  if (placed && regions::kinds_owned(key, call[4], call[4] + new_size) == 0) return -EPERM;
+  const i64 moved = sys(SYS_mremap, call[0], size, new_size, call[3], call[4]);
+  if (moved < 0) {
+    if (placed) lose(key, call[4], new_size);
+    if (placed && new_size < size) lose(key, call[0] + new_size, size - new_size);
+    return moved;
+  }
+  regions::forget(call[0], call[0] + size);
+  regions::record({word(moved), moved + new_size, key, shared ? Region::shared : Region::plain});
+  return moved;
+}
+
+// Several kinds of advice discard pages, and none asks for the key.
+inline i64 rule_madvise(Call& call) {
+  switch (call.integer(2)) {
+    case MADV_NORMAL:
+    case MADV_RANDOM:
+    case MADV_SEQUENTIAL:
+    case MADV_WILLNEED:
+    case MADV_DONTNEED:
+    case MADV_FREE:
+    case MADV_REMOVE:
+    case MADV_HUGEPAGE:
+    case MADV_NOHUGEPAGE:
+    case MADV_DONTDUMP:
+    case MADV_DODUMP:
+    case MADV_WIPEONFORK:
+    case MADV_KEEPONFORK:
+    case MADV_COLD:
+    case MADV_PAGEOUT:
+    case MADV_POPULATE_READ:
+    case MADV_POPULATE_WRITE: break;
+    default: return -EINVAL;
+  }
+  if (!is_page_range(call[0], call[1])) return -EINVAL;
+  if (call[1] == 0) return 0;
+  const Locked locked(big_lock());
+  const u32 kinds = regions::kinds_owned(call.domain().key, call[0], call[0] + call[1]);
+  if (kinds == 0) return -EPERM;
+  // Code is a copy, so what is discarded would not come back from its file.
+  if ((kinds & regions::kind_bit(Region::code)) != 0) return 0;
+  return sys(SYS_madvise, call[0], call[1], call[2]);
+}
+
+// The break is the host's. This answer makes malloc use mmap.
+inline i64 rule_brk(Call&) { return 0; }
+
+}  // namespace privbox::monitor

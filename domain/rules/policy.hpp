@@ -1,0 +1,99 @@
+// SPDX-License-Identifier: MIT
+// What `privbox confine` allows, and how it reports what it does not.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "paths.hpp"
+
+namespace privbox::monitor {
+
+struct Policy {
+  static constexpr u64 kLogSlots = 4096;
+
+  // Real paths, each after a `w` or an `r`.
+  std::span<const char* const> roots;
+  // The arguments with which the launcher enters the monitor again, before the program's.
+  std::span<const char* const> launcher;
+  const char* program;
+  u64 clock_size;
+  // Hashes of what has been logged, shared by every process. To spoil them spoils only the log.
+  int log_descriptor;
+  std::atomic<u64>* logged;
+};
+
+inline bool is_beneath(std::string_view path, std::string_view root) {
+  return path.starts_with(root) &&
+         (path.size() == root.size() || path[root.size()] == '/' || root == "/");
+}
+
+inline bool is_allowed(const char* path, bool writes) {
+  return std::ranges::any_of(the().policy->roots, [&](const char* root) {
+    return (root[0] == 'w' || !writes) && is_beneath(path, root + 1);
+  });
+}
+
+inline bool is_first_time(std::string_view what, u64 hash = 0) {
+  for (const char letter : what) hash = (hash ^ static_cast<u8>(letter)) * 0x100000001b3 + 1;
+  for (u64 probe = 0; probe < Policy::kLogSlots; ++probe) {
+    u64 seen = 0;
+    std::atomic<u64>& slot = the().policy->logged[(hash + probe) % Policy::kLogSlots];
+    if (slot.compare_exchange_strong(seen, hash)) return true;
+    if (seen == hash) return false;
+  }
+  return false;
+}
+
+inline void report_call(const char* name, i64 number) {
+  if (the().policy == nullptr || !is_first_time("call", number)) return;
+  if (name != nullptr) return say("denied the system call ", name, ". No flag allows it.");
+  say("denied the unknown system call ", number, ". No flag allows it.");
+}
+
+// As one word for a shell, and harmless on a terminal.
+inline void quote(std::string_view text, char (&word)[kMaxPath / 2]) {
+  const auto is_plain = [](char letter) {
+    return (letter >= '+' && letter <= ':') || letter == '_' ||
+           ((letter | 0x20) >= 'a' && (letter | 0x20) <= 'z');
+  };
+  const bool plain = std::ranges::all_of(text, is_plain);
+  Writer writer(word);
+  if (!plain) writer << "$'";
+  for (const char letter : text) {
+    const auto byte = static_cast<u8>(letter);
+    if (byte >= ' ' && byte < 0x7f && letter != '\'' && letter != '\\') {
+      writer << letter;
+    } else {
+      writer << "\\x"
+             << "0123456789abcdef"[byte / 16] << "0123456789abcdef"[byte % 16];
+    }
+  }
+  if (!plain) writer << '\'';
+}
+
+// `allowing` is the path that a flag would have to name.
+inline void report_path(const char* path, bool writes, std::string_view allowing) {
+  const bool hopeless = is_beneath(path, "/proc") || allowing == "/";
+  // Each process has a number of its own there.
+  const char* name = is_beneath(path, "/proc") ? std::strrchr(path, '/') : path;
+  if (!is_first_time(name, writes ? 1 : 2)) return;
+  char shown[kMaxPath / 2];
+  char flag[kMaxPath / 2];
+  quote(path, shown);
+  quote(allowing, flag);
+  const char* action = writes ? "denied writing " : "denied reading ";
+  if (hopeless) return say(action, shown, ". No flag allows it.");
+  say(action, shown, ". To allow it: ", writes ? "--dir " : "--read ", flag);
+}
+
+// Returns the length, or -errno.
+inline i64 real_path(int descriptor, char (&path)[kMaxPath]) {
+  char link[64];
+  Writer(link) << "/proc/thread-self/fd/" << descriptor;
+  const i64 length = sys(SYS_readlink, link, path, sizeof path - 1);
+  path[std::max<i64>(length, 0)] = '\0';
+  return length == -ENOENT ? -EBADF : length;
+}
+
+}  // namespace privbox::monitor

@@ -1,0 +1,132 @@
+// SPDX-License-Identifier: MIT
+// A system call as a filter sees it. This runs with the rights of whoever installed the filter.
+#pragma once
+
+#include <cerrno>
+#include <new>
+#include <type_traits>
+#include <utility>
+
+#include "requests.hpp"
+
+namespace privbox::monitor {
+
+// Results are the kernel's: a failure is -errno.
+class SystemCall {
+ public:
+  explicit SystemCall(const CallPacket& packet) : packet_(packet) {}
+  SystemCall(const SystemCall&) = delete;
+
+  long number() const { return packet_.number; }
+
+  // Arguments count from 0 to 5. A pointer is the caller's word: never follow it directly.
+  long argument(int index) const { return is_argument(index) ? packet_.arguments[index] : 0; }
+
+  template <class T>
+  void set(int index, T value) {
+    if (is_argument(index)) packet_.arguments[index] = to_word(value);
+  }
+
+  // These two copy what an argument points to, if the caller can read it. From then on the argument
+  // is a second copy, which no thread can change: the kernel gets what the filter saw.
+  //
+  // Null if it is unreadable, or longer than a path. It lasts until the second text() after it.
+  const char* text(int index) {
+    char* buffer = texts_[turn_++ % 2];
+    return freeze(index, buffer, kMaxPath, true) ? buffer : nullptr;
+  }
+  bool read(int index, void* to, u64 size) { return freeze(index, to, size, false); }
+
+  // Copies the filter's data to where the kernel can read it for this call. Null if it has no room.
+  const void* stage(const void* data, u64 size) {
+    const i64 staged = ask(Op::stage, {.a = address_of(data), .b = size});
+    return staged < 0 ? nullptr : pointer_to<void>(staged);
+  }
+  const void* stage(const char* text) {
+    const volatile char* end = text;
+    while (*end != '\0') ++end;
+    return stage(text, end - text + 1);
+  }
+
+  // Writes where an argument points, if the caller can.
+  bool write(int index, const void* data, u64 size) {
+    return ask(Op::write_back, {.a = to_word(argument(index)), .b = address_of(data), .c = size}) ==
+           0;
+  }
+
+  // Passes the call on, through the remaining filters and the base rules, to the kernel.
+  long proceed() { return ask(Op::proceed, {.a = address_of(&packet_)}); }
+
+  // Makes another call in the same way: as the caller, with its keys, files and descriptors.
+  template <class... Arguments>
+  long impersonate(long other, Arguments... arguments) {
+    static_assert(sizeof...(Arguments) <= 6, "A system call has at most six arguments.");
+    const CallPacket packet{other, {to_word(arguments)...}};
+    return ask(Op::proceed, {.a = address_of(&packet)});
+  }
+
+ private:
+  static bool is_argument(int index) { return index >= 0 && index < 6; }
+
+  template <class T>
+  static u64 to_word(T value) {
+    if constexpr (std::is_pointer_v<T> || std::is_null_pointer_v<T>) {
+      return reinterpret_cast<u64>(value);
+    } else {
+      return static_cast<u64>(value);
+    }
+  }
+
+  bool freeze(int index, void* to, u64 size, bool is_text) {
+    const i64 frozen =
+        ask(Op::freeze, {0, to_word(argument(index)), address_of(to), size, is_text});
+    if (frozen >= 0) set(index, frozen);
+    return frozen >= 0;
+  }
+
+  CallPacket packet_;
+  unsigned turn_ = 0;
+  char texts_[2][kMaxPath];
+};
+
+struct FilterLink {
+  FilterLink* next;
+  void (*destroy)(FilterLink*);
+};
+
+// In the heap of whoever installs it.
+template <class Filter>
+struct StoredFilter : FilterLink {
+  static_assert(alignof(Filter) <= 16, "A filter can be aligned to 16 bytes at most.");
+
+  static StoredFilter* make(Filter&& filter, Error& error) {
+    void* room = is_in_domain() ? heap_allocate(0, sizeof(StoredFilter))
+                                : ::operator new(sizeof(StoredFilter), std::nothrow);
+    if (room != nullptr) return new (room) StoredFilter{{nullptr, &free}, std::move(filter)};
+    error = {Cause::out_of_memory, 0, nullptr, "there is no room for the filter"};
+    return nullptr;
+  }
+
+  static void free(FilterLink* link) {
+    static_cast<StoredFilter*>(link)->~StoredFilter();
+    if (is_in_domain()) return heap_release(0, link);
+    ::operator delete(link);
+  }
+
+  static i64 run(void* packet, void* self) {
+    SystemCall call(*static_cast<CallPacket*>(packet));
+#ifdef __cpp_exceptions
+    try {
+      return static_cast<StoredFilter*>(self)->filter(call);
+    } catch (...) {
+      return -EPERM;
+    }
+#else
+    return static_cast<StoredFilter*>(self)->filter(call);
+#endif
+  }
+
+  Filter filter;
+};
+
+}  // namespace privbox::monitor
