@@ -84,7 +84,7 @@ static inline struct privbox *privbox_of(struct mm_struct *mm)
 }
 
 /* The twin moves rsp as no shadow stack would allow. */
-static inline bool privbox_has_shadow_stack(void)
+static __always_inline bool privbox_has_shadow_stack(void)
 {
 #ifdef CONFIG_X86_USER_SHADOW_STACK
 	return current->thread.features & ARCH_SHSTK_SHSTK;
@@ -104,7 +104,8 @@ static __always_inline bool privbox_may_run(void)
 
 	return !(info->flags & PRIVBOX_RING3_FLAGS) &&
 	       !(info->syscall_work & SYSCALL_WORK_SYSCALL_USER_DISPATCH) &&
-	       !hw_breakpoint_active() && READ_ONCE(privbox_enabled);
+	       !hw_breakpoint_active() && !privbox_has_shadow_stack() &&
+	       READ_ONCE(privbox_enabled);
 }
 
 static __always_inline void privbox_erase_stack(void)

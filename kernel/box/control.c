@@ -19,6 +19,7 @@
 
 int privbox_enabled __read_mostly = 1;
 static int privbox_group = -1;
+static bool privbox_used;
 
 int privbox_fail(struct privbox_reason *reason, int error, const char *format, ...)
 {
@@ -51,6 +52,9 @@ static const char *incompatibility(void)
 		return "SEV-ES, SEV-SNP and TDX guests cannot run boxes";
 	if (!boot_cpu_has(X86_FEATURE_BMI2))
 		return "the CPU lacks BMI2";
+	/* The trap fires only outside ring 0. */
+	if (IS_ENABLED(CONFIG_CPU_SUP_INTEL) && bus_lock_trap_is_enforced())
+		return "a box would escape the limit on bus locks; boot with split_lock_detect=warn";
 	if (privbox_has_shadow_stack())
 		return "the thread has a shadow stack; turn it off for this program";
 	return NULL;
@@ -67,22 +71,33 @@ static int check_policy(struct privbox_reason *reason)
 	return 0;
 }
 
-static bool is_granted(const struct mm_struct *mm)
+/* Needs task_lock() for any task but the current one. */
+static bool is_granted(struct task_struct *task)
 {
 	kgid_t group = make_kgid(&init_user_ns, READ_ONCE(privbox_group));
+	const struct cred *cred;
 
-	return (mm && mm->context.privbox_granted) || (gid_valid(group) && in_group_p(group));
+	if (task->mm && task->mm->context.privbox_granted)
+		return true;
+	guard(rcu)();
+	cred = __task_cred(task);
+	return gid_valid(group) &&
+	       (gid_eq(cred->fsgid, group) || groups_search(cred->group_info, group));
 }
 
 /*
- * The grant is no credential, so ptrace's own check cannot see it. Without this
- * it would spread to every process of the same user. Called under task_lock().
+ * Ptrace's own check sees neither the grant nor a supplementary group. Without
+ * this they would spread to every process of the same user.
  */
 bool privbox_denies_ptrace(struct task_struct *task, unsigned int mode)
 {
-	if (!(mode & PTRACE_MODE_ATTACH) || !task->mm || !task->mm->context.privbox_granted)
+	/* mm_access() may hold the mm of a thread that has since exited. */
+	const bool unknown = !task->mm && READ_ONCE(privbox_used);
+
+	if (!(mode & PTRACE_MODE_ATTACH) || !(unknown || is_granted(task)))
 		return false;
-	return !is_granted(current->mm) && !has_capability_noaudit(current, CAP_SYS_PTRACE);
+	return !is_granted(current) && !has_capability_noaudit(current, CAP_SYS_PTRACE) &&
+	       !has_capability_noaudit(current, CAP_SYS_ADMIN);
 }
 
 static int create(const struct privbox_create_args *args, struct privbox_reason *reason)
@@ -105,7 +120,7 @@ static int create(const struct privbox_create_args *args, struct privbox_reason 
 	error = check_policy(reason);
 	if (error)
 		return error;
-	if (!is_granted(mm) && !capable(CAP_SYS_ADMIN))
+	if (!is_granted(current) && !capable(CAP_SYS_ADMIN))
 		return privbox_fail(reason, -EPERM,
 				    "needs CAP_SYS_ADMIN or the group in sysctl kernel.privbox_group");
 
@@ -117,6 +132,7 @@ static int create(const struct privbox_create_args *args, struct privbox_reason 
 		return -ENOMEM;
 	pr_notice_once("privbox: %s[%d] created a box; user code now runs in ring 0\n",
 		       current->comm, task_pid_nr(current));
+	WRITE_ONCE(privbox_used, true);
 	mm->context.privbox_granted = true;
 	/* Pairs with privbox_of(). */
 	smp_store_release(&mm->context.privbox, box);

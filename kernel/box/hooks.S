@@ -17,6 +17,26 @@
 #endif
 .endm
 
+/*
+ * A memory error in a box's data is the process's, and deserves SIGBUS, not a
+ * panic. Without IF the thread may be deep in a door, or have the user's CR3.
+ */
+.macro PRIVBOX_MACHINE_CHECK vector from_user
+#ifdef CONFIG_PRIVBOX
+.if \vector == X86_TRAP_MC
+	testl	$X86_EFLAGS_IF, EFLAGS-ORIG_RAX(%rsp)
+	jz	.Lnot_a_box_\@
+	pushq	%rax
+	movq	RIP-ORIG_RAX+8(%rsp), %rax
+	subq	privbox_base(%rip), %rax
+	cmpq	$PRIVBOX_SIZE, %rax
+	popq	%rax
+	jb	\from_user
+.Lnot_a_box_\@:
+.endif
+#endif
+.endm
+
 /* On the IRET path to ring 3, after all exit work: back into the box instead? */
 .macro PRIVBOX_RETURN_TO_USERMODE
 #ifdef CONFIG_PRIVBOX

@@ -88,7 +88,8 @@ static __always_inline bool at_dispatch_jump(const u8 *ip)
 
 /*
  * sync_regs() for an interrupt or exception in a box: keeps the true registers,
- * and puts the twin's view of them in task_pt_regs. Runs on the box's stack.
+ * and puts the twin's view of them in task_pt_regs. Runs on the box's stack, or
+ * on that of a machine check.
  */
 __visible noinstr struct pt_regs *privbox_sync_regs(struct pt_regs *frame)
 {
@@ -96,7 +97,7 @@ __visible noinstr struct pt_regs *privbox_sync_regs(struct pt_regs *frame)
 	struct privbox_thread *thread = current->thread.privbox;
 
 	/* Kernel code that strayed into a box's range deserves its oops. */
-	if (((unsigned long)frame & PAGE_MASK) != (unsigned long)thread)
+	if (((frame->sp - 1) & PAGE_MASK) != (unsigned long)thread)
 		return frame;
 
 	thread->saved = *frame;

@@ -18,7 +18,7 @@ endfunction()
 set(alone $<TARGET_FILE:kernel_test> --gtest_also_run_disabled_tests)
 privbox_guest_test(kernel $<TARGET_FILE:kernel_test>)
 kernel_vm_test(four_level_paging --append "no5lvl preempt=full" -- $<TARGET_FILE:kernel_test>)
-kernel_vm_test(lockdown --append lockdown=integrity -- ${alone} --gtest_filter=Lockdown.*)
+kernel_vm_test(lockdown -- ${alone} --gtest_filter=Lockdown.*)
 kernel_vm_test(old_cpu --append clearcpuid=bmi2 -- ${alone} --gtest_filter=OldCpu.*)
 
 add_executable(kernel_probe probe.cpp)

@@ -17,6 +17,7 @@ import selftests
 
 HERE = Path(__file__).resolve().parent
 DEBUG = ["--debug", "--hang-after", "600"]
+IN_FIRST_IMAGE = r"RIP=ff[0-9a-f]{6}00083[0-9a-f]{3} .*CPL=0"
 
 
 def stress(options):
@@ -64,6 +65,24 @@ def fuzz(options):
     return status or cases.returncode
 
 
+def machine_check(_):
+    """An uncorrected memory error in a box must end the process, not the kernel."""
+    intel = ["--emulate", "--cpus", "1", "--qemu=-cpu", "--qemu=max,vendor=GenuineIntel"]
+    with guest.start([*DEBUG, *intel], [guest.BIN / "kernel_probe", "spin"]) as vm:
+        vm.process.stdout.readline()
+        while True:
+            vm.monitor("stop")
+            if re.search(IN_FIRST_IMAGE, vm.monitor("info registers")):
+                break
+            vm.monitor("cont")
+        # A failed data load. Its address is not physical, so that no page is poisoned.
+        vm.monitor("mce 0 1 0xbd80000000000134 0x7 0x1000 0xc")
+        vm.monitor("cont")
+        outcome = vm.process.stdout.readline()
+        print(outcome or "no SIGBUS")
+        return int(outcome != "SIGBUS in the twin, cs 16\n")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="CHECK")
@@ -84,6 +103,9 @@ def main():
 
     command = commands.add_parser("selftests", help=selftests.compare.__doc__)
     command.set_defaults(run=lambda _: selftests.compare())
+
+    command = commands.add_parser("machine-check", help=machine_check.__doc__)
+    command.set_defaults(run=machine_check)
 
     options = parser.parse_args()
     return options.run(options)

@@ -3,6 +3,7 @@
 #include <grp.h>
 #include <sched.h>
 #include <sys/klog.h>
+#include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
 #include <sys/stat.h>
@@ -120,6 +121,46 @@ BOX_TEST(Permission, DoesNotSpreadToTheUsersOtherProcesses) {
   EXPECT_EQ(in_child(same_user), 0);
 }
 
+BOX_TEST(Permission, DoesNotSpreadFromAMemberOfTheGroupWithNoBoxYet) {
+  const Sysctl group("privbox_group", "4242");
+  auto* ready = shared<std::atomic<bool>>();
+  const auto become_member = [] {
+    const gid_t granted = 4242;
+    ASSERT_EQ(setgroups(1, &granted) | setgid(65534) | setuid(65534), 0);
+    prctl(PR_SET_DUMPABLE, 1);
+  };
+  const pid_t member = spawn([&] {
+    become_member();
+    *ready = true;
+    pause();
+  });
+  wait_until([&] { return ready->load(); });
+  const auto attach_as = [&](const std::function<void()>& become, long expected) {
+    return in_child([&] {
+      become();
+      EXPECT_EQ(ptrace(PTRACE_SEIZE, member, 0, 0), expected);
+    });
+  };
+  EXPECT_EQ(attach_as(become_nobody, -1), 0);
+  EXPECT_EQ(attach_as(become_member, 0), 0);
+}
+
+// pidfd_getfd() makes ptrace's check, and unlike the others says so for a task with no mm.
+BOX_TEST(Permission, DoesNotSpreadFromATaskThatHasExited) {
+  const pid_t server = spawn([] {
+    create(some_twin);
+    become_nobody();
+    prctl(PR_SET_DUMPABLE, 1);
+  });
+  siginfo_t ended{};
+  ASSERT_EQ(waitid(P_PID, server, &ended, WEXITED | WNOWAIT), 0);
+  const long handle = syscall(SYS_pidfd_open, server, 0);
+  const auto error = [&] { return syscall(SYS_pidfd_getfd, handle, 0, 0) < 0 ? errno : 0; };
+  EXPECT_EQ(error(), ESRCH);
+  become_nobody();
+  EXPECT_EQ(error(), EPERM);
+}
+
 BOX_TEST(Create, IsLoggedOnce) {
   EXPECT_EQ(in_child([] { const Box box; }), 0);
   const Box box;
@@ -191,8 +232,12 @@ BOX_TEST(Switch, ReachesAThreadAsleepInAQuickCall) {
 }
 
 // This test and the next each need a guest that was booted for it.
-BOX_TEST(Lockdown, DISABLED_RefusesABox) {
-  EXPECT_TRUE(refused(create(some_twin), EPERM, "locked down"));
+BOX_TEST(Lockdown, DISABLED_RefusesABoxAndMoreCode) {
+  ASSERT_EQ(mount("none", "/sys/kernel/security", "securityfs", 0, nullptr), 0);
+  Box box;
+  write_file("/sys/kernel/security/lockdown", "integrity");
+  EXPECT_TRUE(refused(box.try_add(nothing), EPERM, "locked down"));
+  EXPECT_EQ(in_child([] { EXPECT_TRUE(refused(create(some_twin), EPERM, "locked down")); }), 0);
 }
 
 BOX_TEST(OldCpu, DISABLED_IsRefused) {

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: MIT
-// The guest's half of test_cost.py.
+// The guest's half of test_cost.py and of check.py's machine check.
 //   kernel_probe trace   makes marked calls while the host logs every instruction
 //   kernel_probe count   prints the instructions of each kind of call, under tools/vm --icount
+//   kernel_probe spin    waits in ring 0 for SIGBUS, and says where that found it
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sys/prctl.h>
@@ -110,12 +111,36 @@ int count() {
   return 0;
 }
 
+int spin() {
+  static volatile uint32_t never = 0;
+  static uint64_t twin = 0;
+  Box box;
+  twin = box.twin();
+  struct sigaction action {};
+  action.sa_flags = SA_SIGINFO;
+  action.sa_sigaction = [](int, siginfo_t*, void* context) {
+    const greg_t* registers = static_cast<ucontext_t*>(context)->uc_mcontext.gregs;
+    std::cout << "SIGBUS " << (registers[REG_RIP] - twin < PRIVBOX_SIZE ? "in" : "outside")
+              << " the twin, cs " << registers[REG_R15] << std::endl;
+    _exit(0);
+  };
+  sigaction(SIGBUS, &action, nullptr);
+  const uint32_t entry = box.add([](Code& c) {
+    c.read_cs(r15);
+    c.spin_until(&never);
+  });
+  std::cout << "ready" << std::endl;
+  (void)Box::run(entry);
+  return 1;
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
   const std::string_view mode = argc == 2 ? argv[1] : "";
   if (mode == "trace") return trace();
   if (mode == "count") return count();
-  std::cerr << "usage: kernel_probe trace|count\n";
+  if (mode == "spin") return spin();
+  std::cerr << "usage: kernel_probe trace|count|spin\n";
   return 2;
 }

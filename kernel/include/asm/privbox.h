@@ -7,6 +7,7 @@
 #include <linux/sched.h>
 
 #ifdef CONFIG_PRIVBOX
+bool bus_lock_trap_is_enforced(void);
 void privbox_exit_mm(struct mm_struct *mm);
 void privbox_exit_thread(struct task_struct *task);
 long privbox_prctl(int option, unsigned long arg);
