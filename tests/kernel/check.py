@@ -75,8 +75,8 @@ def machine_check(_):
             if re.search(IN_FIRST_IMAGE, vm.monitor("info registers")):
                 break
             vm.monitor("cont")
-        # A failed data load. Its address is not physical, so that no page is poisoned.
-        vm.monitor("mce 0 1 0xbd80000000000134 0x7 0x1000 0xc")
+        # An error with no restart address, at no physical page: from the kernel, it is a panic.
+        vm.monitor("mce 0 1 0xbd00000000000134 0x6 0x1000 0xc")
         vm.monitor("cont")
         outcome = vm.process.stdout.readline()
         print(outcome or "no SIGBUS")

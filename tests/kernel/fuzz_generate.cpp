@@ -4,6 +4,7 @@
 #include <Zydis/Zydis.h>
 #include <sys/syscall.h>
 
+#include <algorithm>
 #include <cstring>
 #include <iostream>
 #include <map>
@@ -90,7 +91,8 @@ class Generator {
           return {image, random_(), 0};
         }
       }
-      if (wanted && kept > 0) return {assemble(piece, start), random_(), 1};
+      const fuzz::Image image = assemble(piece, start);
+      if (wanted && kept > 0 && !upsets_qemu(image)) return {image, random_(), 1};
     }
   }
 
@@ -176,6 +178,11 @@ class Generator {
     std::fill(from, end - 2, 0x90);
     end[-2] = 0x0f;
     end[-1] = 0x0b;
+  }
+
+  // After adcx or adox, QEMU 7.2 can set every bit of the flags, the trap flag too, in any ring.
+  static bool upsets_qemu(const fuzz::Image& image) {
+    return !std::ranges::search(image.code, Bytes{0x0f, 0x38, 0xf6}).empty();
   }
 
   static bool accepts(const fuzz::Image& image) {

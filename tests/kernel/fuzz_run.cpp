@@ -43,11 +43,11 @@ struct Totals {
 };
 Totals* totals;
 uint64_t canary;
+uint64_t twin_start;
 bool testing_the_oracle;
 
 sigjmp_buf recovery;
 volatile sig_atomic_t running;
-volatile sig_atomic_t ticks;
 std::array<void*, pages_per_run> mapped;
 int mapped_count;
 
@@ -86,14 +86,16 @@ bool map_page_at(void* where) {
 }
 
 void on_signal(int signal, siginfo_t* info, void* context) {
+  const greg_t* registers = static_cast<ucontext_t*>(context)->uc_mcontext.gregs;
   if (signal == SIGALRM) {
-    ticks = ticks + 1;
-    if (running == 0 || ticks < 2) return;
+    // The first tick in a run's code may have come with the invoke.
+    if (running == 0 || registers[REG_RIP] - twin_start >= PRIVBOX_SIZE) return;
+    running = running + 1;
+    if (running <= 2) return;
     totals->timeouts++;
   } else {
     if (running == 0) _exit(1);
     const uint64_t where = address(info->si_addr);
-    const greg_t* registers = static_cast<ucontext_t*>(context)->uc_mcontext.gregs;
     if (where >> 63 != 0 && where < harmless_top) {
       report("an access reached the kernel's half");
       describe(where, reinterpret_cast<const uint8_t*>(registers[REG_RIP]));
@@ -128,7 +130,6 @@ harness::Registers hostile_registers(std::mt19937_64& random) {
 }
 
 void run_once(const Box& box, uint32_t entry, const harness::Registers& registers, bool in_twin) {
-  ticks = 0;
   if (sigsetjmp(recovery, 0) == 0) {
     running = 1;
     const harness::Exit exit =
@@ -174,13 +175,14 @@ void prepare(const Box& box) {
        BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EPERM), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)}};
   const sock_fprog program{filter.size(), filter.data()};
   if (prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) != 0) report("no seccomp filter");
+  twin_start = box.twin();
   struct sigaction action {};
   action.sa_sigaction = on_signal;
   action.sa_flags = SA_SIGINFO | SA_NODEFER | SA_RESTART;
   for (const int signal : {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGALRM}) {
     sigaction(signal, &action, nullptr);
   }
-  const itimerval timer{{0, 20'000}, {0, 20'000}};
+  const itimerval timer{{0, 5000}, {0, 5000}};
   setitimer(ITIMER_REAL, &timer, nullptr);
 }
 
