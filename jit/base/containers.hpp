@@ -146,6 +146,21 @@ class AddressMap {
       if (cell.key != 0) visit(cell.key ^ kNever, cell.value);
     }
   }
+  template <class Visit>
+  void for_each(Visit visit) {
+    for (Cell& cell : cells_) {
+      if (cell.key != 0) visit(cell.key ^ kNever, cell.value);
+    }
+  }
+
+  template <class Predicate>
+  void erase_if(Predicate is_unwanted) {
+    AddressMap kept;
+    for_each([&](u64 address, const Value& value) {
+      if (!is_unwanted(address)) kept[address] = value;
+    });
+    *this = std::move(kept);
+  }
 
  private:
   // The one address that cannot be a key, so that zeroed cells are empty and 0 can be one.

@@ -25,7 +25,7 @@ struct Context {
   u64 gate_calls;   // those made in ring 3
   u64 side_exits;
   u64 generation;           // of the box that this thread is set up for, or 0
-  u32 far_calls_left;       // until the next Exit::relink
+  u32 ticks_left;           // heads to pass before the next Exit::relink
   u32 stale;                // the table was emptied: go through it after the next system call
   bool on_alternate_stack;  // or was, until it jumped out of that handler
   bool inside;              // the program is running boxed, or is on its way in
@@ -57,7 +57,7 @@ enum class Exit : u8 {
   system_call,  // one that the runtime must see
   address,      // a pointer with bit 63 set
   flags,        // a call that passes or returns a value in the flags
-  relink,       // many calls went through the table, to code that was translated later
+  relink,       // much code has run that is not optimised
   refused,      // the kernel turned an invoke down
   forked,       // the child of a fork is coming back in
   untranslated,

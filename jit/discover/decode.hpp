@@ -10,6 +10,7 @@
 #include "../base/verifier.hpp"
 #include "instruction.hpp"
 #include "reencode.hpp"
+#include "system_calls.hpp"
 
 namespace privbox::jit {
 
@@ -40,6 +41,7 @@ class Decoder {
       if (operand.type == ZYDIS_OPERAND_TYPE_MEMORY) read_memory(operand);
     }
     out_.kind = classify();
+    out_.ordinary_number = (out_.writes & bit(rax)) != 0 && sets_ordinary_number();
     return out_;
   }
 
@@ -163,6 +165,16 @@ class Decoder {
     // The translator adds a small offset to these.
     const bool rebased = in_fs || out_.address.base == rsp;
     if (rebased && !fits_i32(memory.disp.value * 2)) translatable_ = false;
+  }
+
+  bool sets_ordinary_number() const {
+    const ZydisDecodedOperand& source = operands_[1];
+    if (in_.operand_width < 32) return false;
+    if (in_.mnemonic == ZYDIS_MNEMONIC_MOV && source.type == ZYDIS_OPERAND_TYPE_IMMEDIATE) {
+      return !is_native_system_call(source.imm.value.u);
+    }
+    return in_.mnemonic == ZYDIS_MNEMONIC_XOR && source.type == ZYDIS_OPERAND_TYPE_REGISTER &&
+           source.reg.value == ZYDIS_REGISTER_EAX;
   }
 
   Kind classify() {

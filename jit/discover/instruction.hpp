@@ -26,9 +26,15 @@ enum class Kind : u8 {
   call_indirect,
   ret,  // popping `value` bytes more
   system_call,
-  step,  // a side exit: run natively, then come back
-  stop,  // a side exit with no known successor
+  guess,         // goes on if the operand of an indirect branch is `target`, and else branches
+  inlined_call,  // pushes its return address and jumps
+  inlined_ret,   // pops it and jumps
+  step,          // a side exit: run natively, then come back
+  stop,          // a side exit with no known successor
 };
+
+// Why the first translation counts the runs of an instruction. The last two are heads.
+enum class Role : u8 { none, block, entrance, loop };
 
 enum class Encoding : u8 { legacy, vex2, vex3, evex };
 
@@ -81,6 +87,7 @@ struct Instruction {
   Kind kind = Kind::stop;
   Exit exit = Exit::instruction;
   u8 condition = 0;
+  Role role = Role::none;
   Reg reg = no_reg;
   Fields fields;
   Layout layout{};
@@ -94,23 +101,60 @@ struct Instruction {
   bool jumped_to : 1 = false;
   bool called : 1 = false;
   bool return_site : 1 = false;
-  bool entry : 1 = false;        // the table can reach it
-  bool hot_entry : 1 = false;    // and is expected to
-  bool checked_call : 1 = true;  // a system call whose number is unknown
+  bool entry : 1 = false;            // the table can reach it
+  bool hot_entry : 1 = false;        // and is expected to
+  bool checked_call : 1 = true;      // a system call whose number is unknown
+  bool ordinary_number : 1 = false;  // sets eax to the number of a call that the gate may make
+  bool inlined : 1 = false;
+  bool floating : 1 = false;          // a label where r10 need not be rsp
+  bool runs_into_target : 1 = false;  // which is laid out right after it
+
+  // The program is at `pc`, in code that lies elsewhere.
+  static Instruction jump_to(u64 pc) {
+    Instruction jump;
+    jump.pc = jump.target = pc;
+    jump.kind = Kind::jump;
+    return jump;
+  }
+
+  void stop(Exit reason) {
+    kind = Kind::stop;
+    exit = reason;
+    target = 0;
+  }
+  void make_direct(u64 to) {
+    kind = is_call() ? Kind::call : Kind::jump;
+    target = to;
+    has_memory = false;
+    reads = writes = 0;
+  }
+  void make_guess(u64 guessed) {
+    kind = Kind::guess;
+    target = guessed;
+    flags_written = kStatusFlags;
+  }
+  void promote_to(Role least) { role = role < least ? least : role; }
 
   u64 next() const { return pc + length; }
   const u8* bytes() const { return pointer_to<const u8>(pc); }
   bool has_absolute_memory() const {
     return has_memory && address.base == no_reg && address.index == no_reg;
   }
+  bool has_fixed_memory() const { return has_absolute_memory() && !thread_local_memory; }
   RegSet all_registers() const {
     return reads | writes | (has_memory ? bit(address.base) | bit(address.index) : 0);
   }
   bool falls_through() const {
     return kind != Kind::jump && kind != Kind::jump_indirect && kind != Kind::ret &&
-           kind != Kind::stop;
+           kind != Kind::stop && kind != Kind::inlined_call && kind != Kind::inlined_ret;
   }
   bool is_call() const { return kind == Kind::call || kind == Kind::call_indirect; }
+  bool is_indirect() const { return kind == Kind::jump_indirect || kind == Kind::call_indirect; }
+  bool is_conditional() const {
+    return kind == Kind::branch || kind == Kind::jump_if_rcx_zero || kind == Kind::loop;
+  }
+  // The thread may run it in ring 3, and come back after it.
+  bool may_leave() const { return kind == Kind::step || kind == Kind::system_call; }
 };
 
 }  // namespace privbox::jit

@@ -14,6 +14,8 @@ class JumpTables {
   void observe(const Instruction& instruction, const Decoder& decoder) {
     const Address& address = instruction.address;
     const ZydisMnemonic mnemonic = decoder.details().mnemonic;
+    if (instruction.flags_written != 0)
+      sum_ = mnemonic == ZYDIS_MNEMONIC_ADD ? instruction.writes : 0;
     if (instruction.kind == Kind::lea && instruction.has_absolute_memory()) {
       constants_[instruction.fields.reg] = instruction.absolute;
     } else if (mnemonic == ZYDIS_MNEMONIC_CMP &&
@@ -29,6 +31,11 @@ class JumpTables {
       table_pc_ = instruction.pc;
       relative_ = offsets;
     }
+  }
+
+  // The flags are those of adding up the jump's target, and so of no use to the code there.
+  bool spoils_flags(const Instruction& jump) const {
+    return relative_ && !jump.has_memory && sum_ == bit(jump.reg);
   }
 
   template <class Visit>
@@ -59,6 +66,7 @@ class JumpTables {
   u64 table_ = 0;
   u64 table_pc_ = 0;
   u64 visited_ = 0;
+  RegSet sum_ = 0;
   bool relative_ = false;
 };
 

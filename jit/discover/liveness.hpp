@@ -24,8 +24,12 @@ class Liveness {
         }
       }
     }
+    for (Instruction& call : region_.instructions) {
+      if (call.is_call() && !exact_ && crosses(call)) call.stop(Exit::flags);
+    }
   }
 
+ private:
   FlagSet at_next(const Instruction& from) const { return at(from.next_index, from.next()); }
   FlagSet at_target(const Instruction& from) const { return at(from.target_index, from.target); }
 
@@ -35,7 +39,6 @@ class Liveness {
     return ((at_next(call) | callee) & kStatusFlags) != 0;
   }
 
- private:
   FlagSet at(u32 index, u64 pc) const {
     if (index != kNoIndex) return region_.instructions[index].live_flags;
     const Translated* translated = known_.find(pc);
@@ -57,11 +60,14 @@ class Liveness {
     switch (instruction.kind) {
       case Kind::call:
       case Kind::call_indirect: return crosses(instruction) ? kAssumedFlags : across_calls;
+      case Kind::inlined_ret:
       case Kind::ret: return across_calls;
       // A jump through a fixed slot is a tail call.
       case Kind::jump_indirect:
         return instruction.has_absolute_memory() ? across_calls : kAssumedFlags;
       case Kind::stop: return kAssumedFlags;
+      case Kind::guess: return 0;
+      case Kind::inlined_call:
       case Kind::jump: return at_target(instruction);
       default: return at_next(instruction) | (instruction.target != 0 ? at_target(instruction) : 0);
     }

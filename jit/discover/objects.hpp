@@ -22,6 +22,8 @@ struct Range {
   bool overlaps(Range other) const { return start < other.end && other.start < end; }
 };
 
+inline u64 past_endbr64(u64 pc) { return pc + (peek<u32>(pc) == 0xfa1e0ff3 ? 4 : 0); }
+
 struct Object {
   const link_map* map = nullptr;
   std::span<const Elf64_Phdr> headers;
@@ -74,6 +76,8 @@ class CodeSource {
   virtual bool is_constant(u64 address, u64 size) = 0;
   // Where a jump at `pc` through the writable `slot` will probably go, or 0.
   virtual u64 guess_target(u64 pc, u64 slot) = 0;
+  // Whether the code at `to` stays loaded for as long as that at `from` does.
+  virtual bool may_link(u64 from, u64 to) = 0;
   // A function that ends the process, and so is not worth translating ahead of time.
   virtual bool is_fatal(u64 function) = 0;
 

@@ -54,15 +54,18 @@ class ProcessCode final : public CodeSource {
     const u64 target = peek<u64>(slot);
     if (!code_at(target).contains(target, 9)) return 0;
     const link_map* own = Object::at(pc).map;
-    const link_map* other = Object::at(target).map;
-    // Another object could be unloaded, and a different one take its address.
-    if (other != own) return std::ranges::count(permanent_, other) != 0 ? target : 0;
+    if (Object::at(target).map != own) return may_link(pc, target) ? target : 0;
 
-    constexpr u32 kEndbr64 = 0xfa1e0ff3;
     constexpr u8 kPush = 0x68;
-    const u64 stub = target + (peek<u32>(target) == kEndbr64 ? 4 : 0);
+    const u64 stub = past_endbr64(target);
     if (peek<u8>(stub) != kPush) return target;
     return exported(DynamicSection(*own).import_name(peek<u32>(stub + 1), slot));
+  }
+
+  // Reads nothing of the object at `to`, which another thread may be unmapping.
+  bool may_link(u64 from, u64 to) override {
+    const void* map = identify(to)[0];
+    return map != nullptr && (is_permanent(map) || map == identify(from)[0]);
   }
 
   bool is_fatal(u64 function) override { return std::ranges::count(fatal_, function) != 0; }
@@ -112,9 +115,12 @@ class ProcessCode final : public CodeSource {
     Identity identity;
   };
 
+  bool is_permanent(const void* map) const {
+    return map == vdso_ || std::ranges::count(permanent_, map) != 0;
+  }
+
   void note_used(const Object& object, Range code) {
-    if (std::ranges::count(permanent_, object.map) != 0 || is_unloadable(code.start)) return;
-    if (object.map->l_addr == getauxval(AT_SYSINFO_EHDR)) return;
+    if (is_permanent(object.map) || is_unloadable(code.start)) return;
     unloadable_.push_back({code, identify(code.start)});
     has_unloadable_code_ = true;
   }
@@ -133,6 +139,7 @@ class ProcessCode final : public CodeSource {
   }
 
   Vector<const link_map*> permanent_ = vector_with_room<const link_map*>(64);
+  const void* vdso_ = identify(getauxval(AT_SYSINFO_EHDR))[0];
   Vector<u64> fatal_ = vector_with_room<u64>(8);
   Log<Range> changing_{0x10000};
   Vector<Used> unloadable_;

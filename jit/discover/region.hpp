@@ -16,8 +16,11 @@ struct Run {
 
 // The instructions that one image will hold.
 struct Region {
-  Vector<Instruction> instructions;
-  Vector<Run> runs;  // in address order, which keeps the compiler's layout
+  // Real code grows to a third of what PRIVBOX_IMAGE_MAX_CODE allows for this many.
+  static constexpr u32 kMaxInstructions = 140000;
+
+  Vector<Instruction> instructions = vector_with_room<Instruction>(kMaxInstructions);
+  Vector<Run> runs = vector_with_room<Run>(8192);  // in the order of the image
   // Known already, but not yet reachable through the table.
   Vector<u64> new_entries;
 };
@@ -33,14 +36,14 @@ struct Translated {
 
 using Translations = AddressMap<Translated>;
 
-// The functions that the program has needed, or that lay close enough to one to be translated.
-using Familiar = AddressMap<bool>;
-
 struct Options {
-  // Discovery follows no call to an unfamiliar function once it has this many new instructions.
+  i32 context_tls_offset = 0;
+  // Discovery follows no more calls once it has this many instructions.
   u32 budget = 8000;
   // The ABI lets a call and a return destroy the flags. Some assembly code does not.
   bool flags_cross_calls = false;
+  // Without, the verifier rejects the code. It shows what hardware like SPAP would save.
+  bool guards_data = true;
 };
 
 }  // namespace privbox::jit

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <array>
 
-#include "../base/system.hpp"
+#include "region.hpp"
 
 namespace privbox::jit {
 
@@ -17,6 +17,24 @@ inline constexpr std::array<i32, 6> kNativeSystemCalls = {
 
 inline bool is_native_system_call(u64 number) {
   return std::ranges::count(kNativeSystemCalls, static_cast<i32>(number)) != 0;
+}
+
+// Spares the test for those where the number was set just before, with no label in between.
+inline void find_ordinary_system_calls(Region& region) {
+  bool ordinary = false;
+  for (const Run& run : region.runs) {
+    for (u32 index = run.first; index < run.end; ++index) {
+      Instruction& instruction = region.instructions[index];
+      // The table may lead to the call itself, but only so as to restart it.
+      const bool entered = instruction.may_leave() ? instruction.hot_entry : instruction.entry;
+      if (instruction.jumped_to || entered || instruction.role != Role::none) ordinary = false;
+      instruction.checked_call = !ordinary;
+      if ((instruction.writes & bit(rax)) != 0 || instruction.is_call() ||
+          instruction.may_leave()) {
+        ordinary = instruction.ordinary_number;
+      }
+    }
+  }
 }
 
 }  // namespace privbox::jit

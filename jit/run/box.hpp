@@ -10,10 +10,12 @@
 
 namespace privbox::jit {
 
-// The members that change it need the runtime's lock, and throw std::bad_alloc.
+// The members that change it need the runtime's lock, and may call run_out_of_memory().
 class Box {
  public:
-  Box(Mode mode, const Box* inherited) : mode_(mode), inherited_(inherited) {
+  Box(Mode mode, const Tuning& tuning, const Box* inherited)
+      : mode_(mode), inherited_(inherited), warm_up_(tuning.warm_up) {
+    translator_.options.guards_data = tuning.guards_data;
     if (inherited != nullptr) code_.inherit(inherited->code_);
   }
 
@@ -58,8 +60,7 @@ class Box {
   Failure forget_translations() {
     epoch_.fetch_add(1, std::memory_order_relaxed);
     thunks_ = {};
-    far_calls_ = 0;
-    live_start_ = twin_.code_end();
+    ticks_ = 0;
     return install(translator_.forget_all());
   }
 
@@ -71,14 +72,22 @@ class Box {
     return failure;
   }
 
-  // Code is immutable, so a call to a function that was translated after its caller goes through
-  // the table for ever. Once those calls have cost a fair part of what translating again would,
-  // start over. Each time takes twice the evidence, which bounds the space.
-  Failure note_far_calls(u64 count) {
-    far_calls_ += count;
-    if (far_calls_ < u64{twin_.code_end() - live_start_} << relinks_) return {};
-    ++relinks_;
-    return forget_translations();
+  // A tick is a function call or a turn of a loop, in code that is not optimised.
+  u32 ticks_per_exit() const { return std::min<u64>(warm_up_ << rounds_, kMaxTicksPerExit); }
+
+  // Each round takes twice the ticks of the one before, which bounds the time and the space.
+  Failure note_ticks(u64 pc) {
+    ticks_ += ticks_per_exit();
+    if (ticks_ < warm_up_ << rounds_) return {};
+    Profile& profile = translator_.profile();
+    const bool has_news = profile.promote(std::exchange(ticks_, 0));
+    // An earlier round may have passed over this code, as one that could be unloaded.
+    if (!has_news && (!profile.heat_of(pc).is_hot() || profile.find(pc)->optimised)) return {};
+    rounds_ = std::min(rounds_ + 1, kMaxRounds);
+    const Failure failure = install(translator_.optimise(pc));
+    if (!failure) translator_.redirect_loops();
+    PagePool::release();
+    return failure;
   }
 
   Failure keep_flags_across_calls() {
@@ -99,6 +108,8 @@ class Box {
 
  private:
   static constexpr u32 kLargeImage = 32 * kPage;
+  static constexpr u64 kMaxTicksPerExit = 50000;
+  static constexpr u32 kMaxRounds = 30;
 
   Failure install(const std::optional<Image>& image) {
     return image ? install(*image) : fail(ENOEXEC, "a function is too large to translate");
@@ -110,8 +121,12 @@ class Box {
     }
     // The twin's code comes first: a thread can fall into it as soon as the kernel has the image.
     if (Failure failure = twin_.write_code(image)) return failure;
-    const Failure failure =
-        mode_ == Mode::kernel ? kernel::load(&image.header(), image.size()) : twin_.verify(image);
+    Failure failure;
+    if (mode_ == Mode::kernel) {
+      failure = kernel::load(&image.header(), image.size());
+    } else if (translator_.options.guards_data) {
+      failure = twin_.verify(image);
+    }
     if (!failure) twin_.publish(image);
     return failure;
   }
@@ -132,9 +147,9 @@ class Box {
   ProcessCode code_;
   Translator translator_{code_, context_tls_offset()};
   AddressMap<u64> thunks_;
-  u64 far_calls_ = 0;
-  u32 relinks_ = 0;
-  u32 live_start_ = PRIVBOX_CODE;
+  u64 warm_up_;
+  u64 ticks_ = 0;
+  u32 rounds_ = 0;
   u32 next_thunk_ = Twin::kThunks;
   std::atomic<u64> epoch_ = 0;
 };

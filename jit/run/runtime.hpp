@@ -95,7 +95,7 @@ class Runtime {
   static Failure out_of_memory() { return {ENOMEM, {"there is no memory left for a box"}}; }
 
   Failure open_box(Mode mode) {
-    Box* box = new (PageAllocator<Box>().allocate(1)) Box(mode, box_);
+    Box* box = new (PageAllocator<Box>().allocate(1)) Box(mode, tuning_, box_);
     const Failure failure = box->open(&on_exit);
     if (!failure) box_ = box;
     return failure;
@@ -159,7 +159,7 @@ class Runtime {
     Thread* thread = Thread::current();
     threads_.add(thread != nullptr ? *thread : Thread::create());
     *pointer_to<u64>(context.floor) = box_->address(PRIVBOX_EMPTY);
-    context.far_calls_left = kFarCallsPerExit;
+    context.ticks_left = box_->ticks_per_exit();
     context.generation = own_->generation;
     return {};
   }
@@ -206,8 +206,8 @@ class Runtime {
       case Exit::untranslated: failure = box_->translate(pc, Box::kLazy); break;
       case Exit::flags: failure = box_->keep_flags_across_calls(); break;
       case Exit::relink:
-        context.far_calls_left = kFarCallsPerExit;
-        failure = box_->note_far_calls(kFarCallsPerExit);
+        failure = box_->note_ticks(pc);
+        context.ticks_left = box_->ticks_per_exit();
         break;
       case Exit::forked: break;
       case Exit::refused:
@@ -252,11 +252,10 @@ class Runtime {
     }
   }
 
-  static constexpr u32 kFarCallsPerExit = 50000;
-
   static inline std::atomic<Runtime*> instance_;
 
   Own* own_ = new (PagePool::take(kPage)) Own{};
+  Tuning tuning_ = requested_tuning();
   Box* box_ = nullptr;
   Threads threads_;
   ExitLog exits_;

@@ -2,6 +2,7 @@
 // The environment variables. A setuid program ignores them all.
 #pragma once
 
+#include <charconv>
 #include <cstdlib>
 #include <string_view>
 
@@ -31,6 +32,36 @@ inline Mode requested_mode() {
   }
   print(2, "privbox: unknown PRIVBOX_MODE \"%.200s\".\n  Use auto, kernel, user or off.\n", value);
   end_process(2);
+}
+
+// For tests and benchmarks.
+struct Tuning {
+  u32 warm_up = 400000;  // ticks before hot code is first optimised
+  bool guards_data = true;
+};
+
+[[noreturn]] inline void refuse_setting(const char* name, const char* remedy) {
+  print(2, "privbox: cannot use %s=\"%.200s\".\n  %s\n", name, setting(name), remedy);
+  end_process(2);
+}
+
+inline Tuning requested_tuning() {
+  Tuning tuning;
+  if (const char* value = setting("PRIVBOX_WARM_UP")) {
+    const char* end = value + std::strlen(value);
+    const auto [stop, error] = std::from_chars(value, end, tuning.warm_up);
+    if (error != std::errc() || stop != end || tuning.warm_up == 0) {
+      refuse_setting("PRIVBOX_WARM_UP", "Use a number from 1 to 4294967295.");
+    }
+  }
+  if (const char* value = setting("PRIVBOX_GUARDS")) {
+    tuning.guards_data = std::string_view(value) == "full";
+    if (!tuning.guards_data &&
+        (std::string_view(value) != "control" || requested_mode() != Mode::user)) {
+      refuse_setting("PRIVBOX_GUARDS", "Use full, or with PRIVBOX_MODE=user control.");
+    }
+  }
+  return tuning;
 }
 
 }  // namespace privbox::jit

@@ -3,7 +3,7 @@
 // addresses; the hardware stack holds a prediction of each, which the return site checks.
 #pragma once
 
-#include "../discover/region.hpp"
+#include "../discover/profile.hpp"
 #include "../discover/system_calls.hpp"
 #include "data.hpp"
 #include "routines.hpp"
@@ -16,23 +16,35 @@ inline Label landing_label(u32 index) { return {2 * index + 1}; }
 
 class ControlTranslator {
  public:
-  ControlTranslator(Emitter& out, Guards& guards, DataTranslator& data, const Translations& known,
-                    const Routines& routines, const Options& options)
-      : out_(out),
+  // With a profile, the code fills it in.
+  ControlTranslator(const Region& region, Emitter& out, Guards& guards, DataTranslator& data,
+                    const Translations& known, const Routines& routines, const Options& options,
+                    Profile* profile)
+      : region_(region),
+        out_(out),
         guards_(guards),
         data_(data),
         known_(known),
         routines_(routines),
+        profile_(profile),
         keep_flags_(options.flags_cross_calls) {}
 
   // False if the instruction is not one of ours.
   bool translate(const Instruction& instruction) {
     switch (instruction.kind) {
-      case Kind::jump: jump(instruction.target_index, instruction.target); break;
-      case Kind::branch:
-        settle();
-        out_.jump_if(instruction.condition, target_of(instruction));
+      case Kind::inlined_call:
+        store_return_address(instruction, kScratch);
+        guards_.begin(instruction.target, kStatusFlags);
+        go_to_target(instruction);
         break;
+      case Kind::inlined_ret:
+        guards_.move_stack(8);
+        guards_.begin(instruction.target, kStatusFlags);
+        go_to_target(instruction);
+        break;
+      case Kind::jump: go_to_target(instruction); break;
+      case Kind::branch: branch(instruction); break;
+      case Kind::guess: guess(instruction); break;
       case Kind::jump_if_rcx_zero: jump_if_rcx_zero(instruction); break;
       case Kind::loop: loop(instruction); break;
       case Kind::call: call(instruction); break;
@@ -43,7 +55,7 @@ class ControlTranslator {
       case Kind::step:
       case Kind::stop:
         settle();
-        leave_to(routines_.exit[static_cast<u8>(instruction.exit)], instruction.pc);
+        leave_to(instruction.exit, instruction.pc);
         break;
       default: return false;
     }
@@ -52,13 +64,30 @@ class ControlTranslator {
 
   // Whether the translation of `instruction` can run on into what follows it.
   bool runs_on(const Instruction& instruction) const {
+    if (instruction.runs_into_target) return true;
     return instruction.falls_through() && instruction.kind != Kind::step &&
            !(keep_flags_ && instruction.is_call());
   }
 
   void jump(u32 index, u64 pc) {
-    settle();
+    settle_for(index);
     out_.jump(label_of(index, pc));
+  }
+
+  // How far rsp is from r10 at an instruction's label. The first to ask decides, if it may.
+  i32 stack_delta_at(u32 index) {
+    if (index == kNoIndex || !region_.instructions[index].floating) return 0;
+    if (const i32* delta = stack_deltas_.find(index)) return *delta;
+    return stack_deltas_[index] = guards_.stack_delta();
+  }
+
+  // Where the flags are dead. A head has to be at a label, with the counter as its first code.
+  void count(u64 counter, u64 pc, Role role) {
+    out_->inc(memory(guards_.absolute(counter)));
+    if (role == Role::loop) out_.jump_if(kIfSign, shared_label(far_jumps_, pc));
+    if (role < Role::entrance) return;
+    out_->dec(memory(context_field(offsetof(Context, ticks_left)), 4));
+    out_.jump_if(kIfSign, detour(Exit::relink, pc));
   }
 
   // Writes the code that the main line branches out to, the likelier first.
@@ -68,36 +97,28 @@ class ControlTranslator {
       out_.landing(landing);
       out_.dispatch();
     }
-    for (const Detour& miss : wrong_guesses_) {
-      begin_detour(miss);
-      out_->mov(x86::r11, memory(guards_.absolute(miss.slot)));
-      jump_to_scratch();
-    }
     far_calls_.for_each([&](u64 pc, Label landing) {
       out_.mark(Mark::boxed(pc));
       out_.landing(landing);
       if (const Translated* translated = known_.find(pc))
         return out_.jump(Label::at(translated->label));
-      far_jump(pc, true);
+      far_jump(pc);
     });
     far_jumps_.for_each([&](u64 pc, Label label) {
-      begin_detour({label, pc});
-      far_jump(pc, false);
+      begin_detour(label, pc);
+      far_jump(pc);
     });
-    for (const Detour& call : native_system_calls_) {
-      begin_detour(call);
-      leave_to(routines_.exit[static_cast<u8>(Exit::system_call)], call.pc);
-    }
-    for (const Detour& call : stale_returns_) {
-      begin_detour(call);
-      out_->mov(x86::rcx, call.pc);
-      leave_to(routines_.exit[static_cast<u8>(Exit::untranslated)], call.pc);
+    for (const Detour& detour : detours_) {
+      begin_detour(detour.label, detour.pc);
+      // What a system call leaves in rcx.
+      if (detour.exit == Exit::untranslated) out_->mov(x86::rcx, detour.pc);
+      leave_to(detour.exit, detour.pc);
     }
     for (const FailedCheck& check : guards_.failed_checks()) {
-      begin_detour({check.label, check.pc});
+      begin_detour(check.label, check.pc);
       guards_.move_stack(check.stack_delta);
       settle();
-      leave_to(routines_.exit[static_cast<u8>(Exit::address)], check.pc);
+      leave_to(Exit::address, check.pc);
     }
   }
 
@@ -105,15 +126,21 @@ class ControlTranslator {
   struct Detour {
     Label label;
     u64 pc;
-    u64 slot = 0;
+    Exit exit;
   };
 
   void settle() { guards_.settle_stack(guards_.here()); }
 
-  void begin_detour(const Detour& detour) {
-    out_.bind(detour.label);
-    guards_.forget();
-    guards_.begin(detour.pc, kStatusFlags);
+  void settle_for(u32 index) { guards_.settle_stack(guards_.here(), stack_delta_at(index)); }
+
+  Label detour(Exit exit, u64 pc) {
+    return detours_.emplace_back(Detour{out_.new_label(), pc, exit}).label;
+  }
+
+  void begin_detour(Label label, u64 pc) {
+    out_.bind(label);
+    guards_.begin_label(0);
+    guards_.begin(pc, kStatusFlags);
   }
 
   Label shared_label(AddressMap<Label>& labels, u64 pc) {
@@ -137,9 +164,9 @@ class ControlTranslator {
     return shared_label(far_calls_, call.target);
   }
 
-  void leave_to(u32 routine, u64 pc) {
+  void leave_to(Exit exit, u64 pc) {
     store_constant(kPcHome, pc, kScratch);
-    out_.jump(Label::at(routine));
+    out_.jump(routines_.exit(exit));
   }
 
   void store_constant(const Address& to, u64 value, Reg through) {
@@ -151,24 +178,49 @@ class ControlTranslator {
     }
   }
 
-  // To code that is not translated yet. Counting destroys the flags, which only a call may do.
-  void far_jump(u64 pc, bool is_call) {
-    out_.constant(kScratch, pc);
-    out_->mov(memory(kPcHome), x86::r11);
-    if (is_call) {
-      out_->dec(memory(context_field(offsetof(Context, far_calls_left)), 4));
-      out_.jump_if(kIfSign, Label::at(routines_.exit[static_cast<u8>(Exit::relink)]));
-    }
-    emit_jump_to_saved_pc(out_);
+  void far_jump(u64 pc) {
+    store_constant(kPcHome, pc, kScratch);
+    out_.jump(Label::at(routines_.jump));
   }
 
-  void jump_to_scratch() {
-    out_->mov(memory(kPcHome), x86::r11);
-    emit_jump_to_saved_pc(out_);
+  void go_to_target(const Instruction& instruction) {
+    if (!instruction.runs_into_target) jump(instruction.target_index, instruction.target);
+  }
+
+  void branch(const Instruction& instruction) {
+    const bool inverted = instruction.runs_into_target;
+    const u32 index = inverted ? instruction.next_index : instruction.target_index;
+    settle_for(index);
+    out_.jump_if(instruction.condition ^ (inverted ? 1 : 0), label_of(index, instruction.target));
+  }
+
+  // If r11 is taken, it compares in halves. Should the memory change in between, both match only
+  // if the branch could have read the guess.
+  void guess(const Instruction& instruction) {
+    settle_for(instruction.target_index);
+    const Label wrong = target_of(instruction);
+    const Reg reg = instruction.reg;
+    if (!instruction.has_memory && !is_displaced(reg)) {
+      guards_.set_constant(kScratch, instruction.target);
+      out_->cmp(gp(reg == rsp ? kStack : reg), x86::r11);
+      return out_.jump_if(kIfNotEqual, wrong);
+    }
+    Address operand = instruction.has_memory ? guards_.guard(instruction) : home(reg);
+    if (operand.base != kScratch && operand.index != kScratch) {
+      guards_.set_constant(kScratch, instruction.target);
+      out_->cmp(memory(operand), x86::r11);
+      guards_.note_access(operand);
+      return out_.jump_if(kIfNotEqual, wrong);
+    }
+    for (const int shift : {0, 32}) {
+      out_->cmp(memory(operand, 4), static_cast<i32>(instruction.target >> shift));
+      out_.jump_if(kIfNotEqual, wrong);
+      operand.displacement += 4;
+    }
   }
 
   void jump_if_rcx_zero(const Instruction& instruction) {
-    settle();
+    settle_for(instruction.target_index);
     const u32 taken = out_.skip(Emitter::Skip::if_rcx_zero);
     const u32 not_taken = out_.skip(Emitter::Skip::always);
     out_.land(taken);
@@ -178,7 +230,7 @@ class ControlTranslator {
   }
 
   void loop(const Instruction& instruction) {
-    settle();
+    settle_for(instruction.target_index);
     // With the old count at home, a signal here still finds the program before the instruction.
     out_->mov(memory(home(rcx)), x86::rcx);
     out_.mark(guards_.here().with_homes(bit(rcx)));
@@ -189,10 +241,15 @@ class ControlTranslator {
     guards_.forget();
   }
 
-  void push_return_address(const Instruction& call, Reg through, Mark then) {
+  void store_return_address(const Instruction& call, Reg through) {
     store_constant(guards_.stack(-8), call.next(), through);
+    if (call.next() > INT32_MAX) guards_.clobbered(bit(through));
     guards_.note_access(guards_.stack(-8));
     guards_.move_stack(-8);
+  }
+
+  void push_return_address(const Instruction& call, Reg through, Mark then) {
+    store_return_address(call, through);
     out_.mark(then);
     guards_.settle_stack(then);
   }
@@ -208,6 +265,10 @@ class ControlTranslator {
     load_target(instruction);
     out_->mov(memory(home(rcx)), x86::rcx);
     out_.mark(guards_.here().with_homes(bit(rcx)));
+    if (profile_ != nullptr) {
+      out_.constant(rcx, profile_->add_call_site(instruction.pc));
+      out_->mov(memory(at(rcx)), x86::r11);
+    }
     push_return_address(instruction, rcx, Mark::in_context(bit(rcx)));
     if (keep_flags_) return out_.dispatch();
     out_.call(indirect_calls_.emplace_back(out_.new_label()));
@@ -230,35 +291,17 @@ class ControlTranslator {
   void load_target(const Instruction& branch) {
     const Reg target = data_.value_of(branch);
     out_->mov(memory(kPcHome), gp(target));
-    if (target != kScratch) out_->mov(x86::r11d, gp(target).r32());
+    if (target != kScratch) out_->mov(x86::r11, gp(target));
   }
 
   void jump_indirect(const Instruction& instruction) {
-    if (instruction.target != 0 && instruction.live_flags == 0) return jump_to_guess(instruction);
     load_target(instruction);
     guards_.settle_stack(Mark::in_context());
     emit_jump_to_saved_pc(out_);
   }
 
-  // Compares in halves, to need no second register. Should the slot change in between, both match
-  // only if the jump could have read the guess.
-  void jump_to_guess(const Instruction& instruction) {
-    settle();
-    const Label wrong = out_.new_label();
-    wrong_guesses_.push_back({wrong, instruction.pc, instruction.absolute});
-    for (const u64 half : {0, 4}) {
-      const Address slot = guards_.absolute(instruction.absolute + half);
-      out_->cmp(memory(slot, 4), static_cast<i32>(instruction.target >> 8 * half));
-      out_.jump_if(kIfNotEqual, wrong);
-    }
-    if (instruction.target_index == kNoIndex && known_.find(instruction.target) == nullptr) {
-      return far_jump(instruction.target, true);
-    }
-    out_.jump(target_of(instruction));
-  }
-
   void ret(const Instruction& instruction) {
-    const bool predicted = instruction.value == 0 && !keep_flags_;
+    const bool predicted = instruction.value == 0 && !keep_flags_ && !instruction.inlined;
     if (!predicted || !guards_.stack_touched()) {
       out_->mov(x86::r11, memory(guards_.stack()));
       guards_.note_access(guards_.stack());
@@ -278,8 +321,6 @@ class ControlTranslator {
   void system_call(const Instruction& instruction) {
     settle();
     if (instruction.checked_call) {
-      const Label native = out_.new_label();
-      native_system_calls_.push_back({native, instruction.pc});
       std::array<u32, kNativeSystemCalls.size()> matches;
       for (std::size_t index = 0; index < matches.size(); ++index) {
         out_->lea(x86::ecx, memory(at(rax, -kNativeSystemCalls[index])));
@@ -287,7 +328,7 @@ class ControlTranslator {
       }
       const u32 ordinary = out_.skip(Emitter::Skip::always);
       for (const u32 match : matches) out_.land(match);
-      out_.jump(native);
+      out_.jump(detour(Exit::system_call, instruction.pc));
       out_.land(ordinary);
     }
     store_constant(kPcHome, instruction.pc, kScratch);
@@ -301,24 +342,25 @@ class ControlTranslator {
     // A loop of direct branches would never notice that its code has changed.
     out_->mov(x86::ecx, memory(context_field(offsetof(Context, stale)), 4));
     const u32 current = out_.skip(Emitter::Skip::if_rcx_zero);
-    out_.jump(stale_returns_.emplace_back(Detour{out_.new_label(), instruction.next()}).label);
+    out_.jump(detour(Exit::untranslated, instruction.next()));
     out_.land(current);
     out_->mov(x86::rcx, instruction.next());
     guards_.forget();
   }
 
+  const Region& region_;
   Emitter& out_;
   Guards& guards_;
   DataTranslator& data_;
   const Translations& known_;
   const Routines& routines_;
+  Profile* profile_;
   bool keep_flags_;
+  AddressMap<i32> stack_deltas_;
   AddressMap<Label> far_jumps_;
   AddressMap<Label> far_calls_;
   Vector<Label> indirect_calls_ = vector_with_room<Label>(512);
-  Vector<Detour> wrong_guesses_;
-  Vector<Detour> native_system_calls_;
-  Vector<Detour> stale_returns_;
+  Vector<Detour> detours_ = vector_with_room<Detour>(512);
 };
 
 }  // namespace privbox::jit

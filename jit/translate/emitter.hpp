@@ -81,6 +81,11 @@ class Emitter {
     return {static_cast<u32>(labels_.size() - 1)};
   }
   void bind(Label label) { labels_[label.id].offset = offset(); }
+  // A label that only later images will jump to.
+  void bind_for_later(Label label) {
+    labels_[label.id] = {offset(), 1};
+    entry();
+  }
   u32 offset_of(Label label) const { return label.fixed ? label.id : labels_[label.id].offset; }
   // The verifier lets a later image jump only where some branch of this one does.
   bool is_target(Label label) const { return labels_[label.id].used; }

@@ -17,13 +17,18 @@ struct FailedCheck {
 
 class Guards {
  public:
-  Guards(Emitter& out, i32 context_tls_offset) : out_(out), tls_offset_(context_tls_offset) {}
+  Guards(Emitter& out, i32 context_tls_offset, bool guards_data)
+      : out_(out), tls_offset_(context_tls_offset), guards_data_(guards_data) {}
 
   // At a label, and after a call.
   void forget() {
     safe_ = bit(kContext) | bit(kStack);
     touched_ = false;
     scratch_ = {};
+  }
+  void begin_label(i32 stack_delta) {
+    forget();
+    stack_delta_ = stack_delta;
   }
 
   void begin(u64 pc, FlagSet live_flags) {
@@ -39,24 +44,24 @@ class Guards {
   i32 stack_delta() const { return stack_delta_; }
   Address stack(i32 displacement = 0) const { return at(kStack, stack_delta_ + displacement); }
   void move_stack(i32 distance) { stack_delta_ += distance; }
-  bool stack_touched() const { return touched_; }
+  bool stack_touched() const { return touched_ || !guards_data_; }
   void note_access(const Address& address) {
     touched_ |= address.base == kStack && std::abs(address.displacement) <= PRIVBOX_REACH;
   }
 
-  // `state` is where the program stands meanwhile.
-  void settle_stack(Mark state) {
-    if (stack_delta_ == 0) return;
+  // Moves r10 so that the delta is `wanted`. `state` is where the program stands meanwhile.
+  void settle_stack(Mark state, i32 wanted = 0) {
+    if (stack_delta_ == wanted) return;
     state.stack_delta = stack_delta_;
     out_.mark(state);
-    state.stack_delta = 0;
-    if (touched_) {
-      out_->lea(gp(kStack), memory(stack()));
+    state.stack_delta = wanted;
+    if (stack_touched()) {
+      out_->lea(gp(kStack), memory(stack(-wanted)));
       out_.mark(state);
     } else {
-      mask_into_stack(kStack, stack_delta_, state);
+      mask_into_stack(kStack, stack_delta_ - wanted, state);
     }
-    stack_delta_ = 0;
+    stack_delta_ = wanted;
     touched_ = false;
   }
 
@@ -73,7 +78,7 @@ class Guards {
     touched_ = false;
   }
 
-  bool is_safe(Reg reg) const { return (safe_ & bit(reg)) != 0; }
+  bool is_safe(Reg reg) const { return (safe_ & bit(reg)) != 0 || !guards_data_; }
   void copied(Reg to, Reg from) {
     const bool safe = is_safe(from);
     clobbered(bit(to));
@@ -173,7 +178,7 @@ class Guards {
 
   // An operand that the verifier accepts for the instruction's memory. It may use r11.
   Address guard(const Instruction& instruction) {
-    if (instruction.has_absolute_memory() && !instruction.thread_local_memory) {
+    if (instruction.has_fixed_memory()) {
       return absolute(instruction.absolute);
     }
     const Address original = instruction.address;
@@ -183,7 +188,7 @@ class Guards {
     }
     Address address = locate(instruction);
     const bool simple = address.index == no_reg && address.displacement >= -PRIVBOX_REACH;
-    if (simple && is_safe(address.base)) return address;
+    if ((simple && is_safe(address.base)) || !guards_data_) return address;
     if (!is_near(address)) {
       out_->lea(gp(kScratch), memory(address));
       clobbered(bit(kScratch));
@@ -288,6 +293,7 @@ class Guards {
 
   Emitter& out_;
   i32 tls_offset_;
+  bool guards_data_;
   u64 pc_ = 0;
   bool flags_dead_ = false;
   i32 stack_delta_ = 0;

@@ -11,10 +11,13 @@ inline constexpr RegSet kSavedAtInvoke = bit(rax) | bit(rcx) | bit(rdx) | bit(rs
 
 // Offsets in the box. Each is an entry, so that any image may jump to it.
 struct Routines {
-  u32 resume;                        // what an invoke names
-  u32 jump;                          // to the pc in the context
-  u32 returned;                      // to the address just popped
-  std::array<u32, kExitKinds> exit;  // at the pc in the context
+  u32 resume;    // what an invoke names
+  u32 jump;      // to the pc in the context
+  u32 returned;  // to the address just popped
+  std::array<u32, kExitKinds> exits;
+
+  // At the pc in the context.
+  Label exit(Exit reason) const { return Label::at(exits[static_cast<u8>(reason)]); }
 };
 
 inline void emit_jump_to_saved_pc(Emitter& out) {
@@ -49,7 +52,7 @@ inline Image make_routines(Routines& routines) {
   emit_jump_to_saved_pc(out);
 
   for (u32 exit = 0; exit < kExitKinds; ++exit) {
-    routines.exit[exit] = begin(Mark::in_context());
+    routines.exits[exit] = begin(Mark::in_context());
     out->mov(memory(home(rcx)), x86::rcx);
     out->mov(x86::r11d, exit);
     out.jump(Label::at(PRIVBOX_LEAVE));

@@ -1,20 +1,26 @@
 // SPDX-License-Identifier: MIT
-// Turns the code reachable from an address into the next image of a box. An image holds the main
-// line in native order, then the detours, then the entries that are seldom used.
+// Makes the images of a box. Code is first translated as it stands, with counters. What those show
+// to be hot is translated again, all together, and takes the first translation's place in the
+// table.
 #pragma once
 
 #include <optional>
 
 #include "../discover/discover.hpp"
-#include "control.hpp"
-#include "entries.hpp"
+#include "../discover/liveness.hpp"
+#include "../optimise/gather.hpp"
+#include "../optimise/layout.hpp"
+#include "region_writer.hpp"
 
 namespace privbox::jit {
 
+// Each image has to be loaded, since the later ones build on it. None is returned if the code could
+// not be encoded.
 class Translator {
  public:
-  Translator(CodeSource& source, i32 context_tls_offset)
-      : source_(source), tls_offset_(context_tls_offset) {}
+  Translator(CodeSource& source, i32 context_tls_offset) : source_(source) {
+    options.context_tls_offset = context_tls_offset;
+  }
 
   Options options;
 
@@ -25,6 +31,7 @@ class Translator {
   }
 
   const Routines& routines() const { return routines_; }
+  Profile& profile() { return profile_; }
 
   bool has_entry(u64 pc) const {
     const Translated* translated = known_.find(pc);
@@ -36,22 +43,32 @@ class Translator {
     return translated != nullptr && translated->return_site;
   }
 
-  // An image with an entry for `root`, which must lie in the source's code. It has to be loaded,
-  // since the later ones build on it. Empty if the code could not be encoded.
+  // An image with an entry for `root`, which must lie in the source's code.
   std::optional<Image> translate(u64 root) {
-    const Region region = Discovery(source_, known_, familiar_, options).run(root);
-    const auto count = static_cast<u32>(region.instructions.size());
-    return write_image(count + region.new_entries.size(), 2 * count, [&](Emitter& out) {
-      emit(region, out);
-      remember(region, out);
-    });
+    Region region = Discovery(source_, known_, profile_, options).run(root);
+    return write_region(region, &profile_);
   }
 
-  // An image that empties the table, after which nothing translated so far is found again. What is
-  // translated next takes its familiar callees along, and so calls them directly.
+  // An image of the profile's hot code, for a thread that is at `pc`. Once it is loaded, call
+  // redirect_loops().
+  std::optional<Image> optimise(u64 pc) {
+    Region region = Arranger(Gatherer(source_, known_, profile_, options).run(pc)).run();
+    for (const Instruction& instruction : region.instructions) {
+      if (instruction.length != 0) optimised_.emplace_back(instruction.pc, instruction.entry);
+    }
+    return write_region(region, nullptr);
+  }
+
+  void redirect_loops() {
+    for (const auto& [pc, has_entry] : std::exchange(optimised_, {}))
+      profile_.note_optimised(pc, has_entry);
+  }
+
+  // An image that empties the table, after which nothing translated so far is found again.
   Image forget_all() {
     known_ = {};
     entries_ = {};
+    profile_.forget([](u64 /*pc*/) { return true; });
     return {end_, 0, PRIVBOX_IMAGE_RESET};
   }
 
@@ -59,26 +76,22 @@ class Translator {
   // those directly. A chain cannot be cut, so each gets a newer entry that leads out of the box.
   template <class Predicate>
   std::optional<Image> forget(Predicate is_stale) {
-    Translations kept;
     Vector<u64> stale;
     known_.for_each([&](u64 pc, const Translated& translated) {
-      if (!is_stale(pc))
-        kept[pc] = translated;
-      else if (translated.entry != 0)
-        stale.push_back(pc);
+      if (translated.entry != 0 && is_stale(pc)) stale.push_back(pc);
     });
-    known_ = std::move(kept);
+    known_.erase_if(is_stale);
+    profile_.forget(is_stale);
     return write_image(stale.size(), 0, [&](Emitter& out) {
       for (const u64 pc : stale) {
         entries_.emit(out, pc);
-        out.jump(Label::at(routines_.exit[static_cast<u8>(Exit::untranslated)]));
+        out.jump(routines_.exit(Exit::untranslated));
       }
     });
   }
 
  private:
-  static constexpr u64 kMaxGrowth = 256;  // bytes for an instruction, with its detours and entry
-  static constexpr u32 kFunctionAlignment = 16;
+  static constexpr u64 kMaxGrowth = 320;  // bytes for an instruction, with its detours and entry
 
   template <class Write>
   std::optional<Image> write_image(u64 pieces, u32 labels, Write write) {
@@ -92,92 +105,41 @@ class Translator {
     return image;
   }
 
-  void emit(const Region& region, Emitter& out) {
-    Guards guards(out, tls_offset_);
-    DataTranslator data(out, guards);
-    ControlTranslator control(out, guards, data, known_, routines_, options);
-    auto cold_entries = vector_with_room<u32>(region.instructions.size() + 1);
-    auto inline_entries = vector_with_room<u32>(region.instructions.size() + 1);
-
-    const Instruction* open = nullptr;  // the instruction whose translation runs on into this one
-    u32 fallen_into = 0;                // the last label that code runs on into
-    const auto close = [&] {
-      guards.begin(open->next(), open->live_after);
-      control.jump(open->next_index, open->next());
-      open = nullptr;
-    };
-    for (const Run& run : region.runs) {
-      for (u32 index = run.first; index < run.end; ++index) {
-        const Instruction& instruction = region.instructions[index];
-        if (open != nullptr && (open->next_index != index || instruction.called)) close();
-        const bool inline_entry = instruction.hot_entry && !instruction.called && open == nullptr;
-        if (instruction.entry) (inline_entry ? inline_entries : cold_entries).push_back(index);
-        if (instruction.jumped_to || instruction.entry || open == nullptr) {
-          guards.settle_stack(Mark::boxed(instruction.pc));
-          if (open != nullptr) fallen_into = out.offset();
-          if (inline_entry) entries_.emit(out, instruction.pc);
-          if (instruction.called) emit_landing(out, instruction, index);
-          out.bind(body_label(index));
-          guards.forget();
-        }
-        guards.begin(instruction.pc, instruction.live_flags);
-        out.mark_boundary();
-        if (out.offset() == fallen_into && could_end_sequence(instruction)) out->nop();
-        if (!control.translate(instruction)) data.translate(instruction);
-        open = control.runs_on(instruction) ? &instruction : nullptr;
+  std::optional<Image> write_region(Region& region, Profile* profile) {
+    Liveness(region, known_, options).solve();
+    find_ordinary_system_calls(region);
+    const auto count = static_cast<u32>(region.instructions.size());
+    return write_image(count + region.new_entries.size(), 2 * count, [&](Emitter& out) {
+      RegionWriter(region, out, entries_, known_, routines_, options, profile).write();
+      for (const u64 pc : region.new_entries) {
+        if (has_entry(pc)) continue;
+        entries_.emit(out, pc);
+        out.jump(Label::at(known_[pc].label));
+        known_[pc].entry = 1;
       }
-    }
-    if (open != nullptr) close();
-    out.mark({});
-    out.mark_boundary();
-    control.emit_detours();
-
-    for (const u32 index : cold_entries) {
-      entries_.emit(out, region.instructions[index].pc);
-      out.jump(body_label(index));
-    }
-    // Later images may jump only to labels, and nothing else makes these one.
-    for (const u32 index : inline_entries) {
-      if (!out.is_target(body_label(index))) out.jump(body_label(index));
-    }
-    for (const u64 pc : region.new_entries) {
-      if (has_entry(pc)) continue;
-      entries_.emit(out, pc);
-      out.jump(Label::at(known_[pc].label));
-      known_[pc].entry = 1;
-    }
+      remember(region, out, profile == nullptr);
+    });
   }
 
-  // The program's own code can look like a check or a mask, and no label may lie inside those.
-  static bool could_end_sequence(const Instruction& instruction) {
-    if (instruction.kind == Kind::branch) return instruction.condition == kIfSign;
-    return instruction.layout.encoding == Encoding::vex3;
-  }
-
-  static void emit_landing(Emitter& out, const Instruction& function, u32 index) {
-    constexpr u32 kLead = Emitter::kLandingLead;
-    out.pad_to(round_up(out.offset() + kLead, kFunctionAlignment) - kLead);
-    out.mark(Mark::boxed(function.pc));
-    out.landing(landing_label(index));
-  }
-
-  void remember(const Region& region, const Emitter& out) {
+  // The other labels of optimised code may lie in an inlined copy, or where r10 is not rsp.
+  void remember(const Region& region, const Emitter& out, bool entries_only) {
     for (u32 index = 0; index < region.instructions.size(); ++index) {
       const Instruction& instruction = region.instructions[index];
       const Label landing = landing_label(index);
-      if (!out.is_target(body_label(index))) continue;
+      if (!out.is_target(body_label(index)) || (entries_only && !instruction.entry)) continue;
       known_[instruction.pc] = {out.offset_of(body_label(index)),
                                 out.is_target(landing) ? out.offset_of(landing) : 0,
-                                instruction.entry, instruction.live_flags, instruction.return_site};
+                                instruction.entry, instruction.live_flags,
+                                instruction.return_site || is_return_site(instruction.pc)};
     }
   }
 
   CodeSource& source_;
-  i32 tls_offset_;
   u32 end_ = PRIVBOX_CODE;
   Routines routines_{};
   Translations known_;
-  Familiar familiar_;
+  Profile profile_;
+  Vector<std::pair<u64, bool>> optimised_;
   Entries entries_;
 };
 

@@ -7,8 +7,8 @@ function(privbox_test_in_both_modes name target)
   privbox_guest_test(${name}.kernel env PRIVBOX_MODE=kernel $<TARGET_FILE:${target}>)
 endfunction()
 
-add_executable(library_tests allocation_test.cpp calls_test.cpp signals_test.cpp system_test.cpp
-  transparency_test.cpp)
+add_executable(library_tests allocation_test.cpp calls_test.cpp optimised_test.cpp
+  signals_test.cpp system_test.cpp transparency_test.cpp)
 target_link_libraries(library_tests PRIVATE privbox::compiled GTest::gtest_main)
 foreach(answer IN ITEMS 1 2)
   add_library(test_plugin_${answer} MODULE plugin.c)
@@ -18,6 +18,10 @@ foreach(answer IN ITEMS 1 2)
   add_dependencies(library_tests test_plugin_${answer})
 endforeach()
 privbox_test_in_both_modes(library library_tests)
+# The same, with nearly all code optimised as soon as it has run.
+add_test(NAME library.optimised COMMAND library_tests)
+set_tests_properties(library.optimised PROPERTIES
+  ENVIRONMENT "PRIVBOX_MODE=user;PRIVBOX_WARM_UP=1" TIMEOUT 600)
 
 add_executable(differential_test differential_test.cpp forms.cpp machine.cpp)
 target_link_libraries(differential_test PRIVATE privbox::compiled privbox::Zydis GTest::gtest_main)

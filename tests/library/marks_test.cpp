@@ -42,6 +42,28 @@ framed:
   ret
 popping:
   ret $8
+forked:
+  push %rbx
+  test $1, %r9b
+  jz 1f
+  add $8, %rbx
+1:pop %rbx
+  ret
+diverted:
+  addq $2, (%rsp)
+  ret
+chosen:
+  lea cases(%rip), %rdx
+  cmp $1, %eax
+  ja 1f
+  movslq (%rdx, %rax, 4), %rax
+  add %rdx, %rax
+  jmp *%rax
+1:inc %r10
+2:ret
+.section .rodata
+cases: .long 1b - cases, 2b - cases
+.text
 tail:
   jmp *slot(%rip)
 stepped:
@@ -82,6 +104,15 @@ stepped_begin:
   push %rax
   call popping
   call tail
+  call forked
+  inc %r9
+  call forked
+  call diverted
+  ud2
+  .irp case, 0, 1
+  mov $\case, %eax
+  call chosen
+  .endr
   call *slot(%rip)
   lea leaf(%rip), %r11
   call *%r11
@@ -138,7 +169,7 @@ void on_step(int /*signal*/, siginfo_t* info, void* raw_frame) {
 
 void step_through() {
   asm volatile("syscall" : : "a"(SYS_tkill), "D"(gettid()), "S"(SIGTRAP) : "rcx", "r11", "memory");
-  stepped();
+  opaque (&stepped)();
 }
 
 Trace take_trace() {
@@ -147,23 +178,16 @@ Trace take_trace() {
   return taken;
 }
 
-TEST(Marks, ShowANativeStateAtEveryTranslatedInstruction) {
-  // Around the runtime's own handler, which would take a stepping thread out of the box.
-  struct sigaction action {};
-  action.sa_sigaction = on_step;
-  action.sa_flags = SA_SIGINFO;
-  reinterpret_cast<decltype(&sigaction)>(dlsym(RTLD_NEXT, "sigaction"))(SIGTRAP, &action, nullptr);
-
-  trace.ended = true;
-  privbox::boxed<step_through>();
+void compare_traces(u64& steps) {
   take_trace();
   step_through();
   const Trace native = take_trace();
   privbox::boxed<step_through>();
   const Trace boxed = take_trace();
+  steps = boxed.steps;
 
   ASSERT_TRUE(boxed.ended);
-  EXPECT_GT(boxed.steps, 3 * native.steps);
+  EXPECT_GT(boxed.steps, 2 * native.steps);
   auto next = native.states.begin();
   for (const Homes& state : boxed.states) {
     next = std::find_if(next, native.states.end(), [&](const Homes& other) {
@@ -175,6 +199,30 @@ TEST(Marks, ShowANativeStateAtEveryTranslatedInstruction) {
     ASSERT_NE(next, native.states.end()) << "at stepped_begin" << std::showpos
                                          << static_cast<i64>(state.pc - address_of(stepped_begin));
   }
+}
+
+void run_often(int times) {
+  for (int time = 0; time < times; ++time) stepped();
+}
+
+TEST(Marks, ShowANativeStateAtEveryTranslatedInstruction) {
+  // Around the runtime's own handler, which would take a stepping thread out of the box.
+  struct sigaction action {};
+  action.sa_sigaction = on_step;
+  action.sa_flags = SA_SIGINFO;
+  reinterpret_cast<decltype(&sigaction)>(dlsym(RTLD_NEXT, "sigaction"))(SIGTRAP, &action, nullptr);
+
+  trace.ended = true;
+  privbox::boxed<step_through>();
+  u64 first_steps = 0;
+  ASSERT_NO_FATAL_FAILURE(compare_traces(first_steps));
+
+  privbox::boxed<run_often>(200000);
+  trace.ended = true;
+  privbox::boxed<step_through>();
+  u64 optimised_steps = 0;
+  ASSERT_NO_FATAL_FAILURE(compare_traces(optimised_steps));
+  EXPECT_LT(optimised_steps, first_steps * 3 / 4);
 }
 
 }  // namespace

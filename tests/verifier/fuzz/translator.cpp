@@ -19,6 +19,7 @@ class Buffer final : public CodeSource {
     return is_readable(address, size) && address % 2 == 0;
   }
   u64 guess_target(u64 /*pc*/, u64 slot) override { return range_.contains(slot) ? slot : 0; }
+  bool may_link(u64 /*from*/, u64 to) override { return range_.contains(to); }
   bool is_fatal(u64 /*function*/) override { return false; }
 
  private:
@@ -31,6 +32,22 @@ void load(privbox::Verifier& verifier, const Image& image) {
     std::fprintf(stderr, "%s\n", rejection->message().c_str());
     std::abort();
   }
+}
+
+void load(privbox::Verifier& verifier, const std::optional<Image>& image) {
+  if (!image) {
+    std::fputs("the translator could not encode its output\n", stderr);
+    std::abort();
+  }
+  load(verifier, *image);
+}
+
+// The code is never run, so its bytes stand for the counts too.
+void invent_profile(const Profile& profile, u8 salt) {
+  profile.for_each_block([salt](u64 pc, const Profile::Block& block) {
+    const u8 noise = peek<u8>(pc) * 37 + salt;
+    *pointer_to<u64>(block.counter) = noise % 4 == 0 ? 0 : noise * noise;
+  });
 }
 
 }  // namespace
@@ -46,13 +63,11 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   load(verifier, translator.first_image());
   // A second root makes an image that builds on the first.
   for (const u64 root : {start, start + choices % size}) {
-    if (translator.has_entry(root)) continue;
-    const auto image = translator.translate(root);
-    if (!image) {
-      std::fputs("the translator could not encode its output\n", stderr);
-      std::abort();
-    }
-    load(verifier, *image);
+    if (!translator.has_entry(root)) load(verifier, translator.translate(root));
+    invent_profile(translator.profile(), choices + (root - start));
+    if (!translator.profile().promote(1)) continue;
+    load(verifier, translator.optimise(root));
+    translator.redirect_loops();
   }
   return 0;
 }

@@ -50,7 +50,9 @@ def check_seed(seed: int, witness: Path) -> bool:
             return False
         if native.status != 0 or b"checksum = " not in native.output:
             raise HarnessError(f"natively it gives no checksum, and status {native.status}")
-        in_box = outcome_of(boxed(command), directory, {"PRIVBOX_REPORT": "report"})
-        check_same(native, dataclasses.replace(in_box, errors=native.errors))
-        check_stayed_boxed((directory / "report").read_text(), in_box.errors)
+        # So short a program is optimised only if asked.
+        for tuning in ({}, {"PRIVBOX_WARM_UP": "1"}):
+            in_box = outcome_of(boxed(command), directory, {"PRIVBOX_REPORT": "report"} | tuning)
+            check_same(native, dataclasses.replace(in_box, errors=native.errors))
+            check_stayed_boxed((directory / "report").read_text(), in_box.errors)
     return True

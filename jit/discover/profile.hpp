@@ -1,0 +1,137 @@
+// SPDX-License-Identifier: MIT
+// What the first translation of some code learns by running: how often each block is entered, and
+// where indirect branches go. Threads update it without locks; a lost count costs only speed.
+#pragma once
+
+#include "../base/containers.hpp"
+#include "instruction.hpp"
+
+namespace privbox::jit {
+
+// A hot block stops counting once it is optimised, so only counts of one round can be compared.
+struct Heat {
+  u32 round = 0;  // in which it became hot, or 0
+  u32 count = 0;
+  bool busy = false;  // enough for its calls to be worth inlining
+
+  bool is_hot() const { return round != 0; }
+
+  // Whether this ran less than once for every `factor` runs of `other`.
+  bool is_rarer(Heat other, u64 factor) const {
+    if (!is_hot() || round > other.round) return true;
+    return round == other.round && count * factor < other.count;
+  }
+};
+
+class Profile {
+ public:
+  struct Block {
+    u64 counter = 0;  // its address
+    Heat heat;
+    Role role = Role::none;
+    bool optimised = false;
+  };
+
+  const Block* find(u64 pc) const { return blocks_.find(pc); }
+
+  Heat heat_of(u64 pc) const {
+    const Block* block = find(pc);
+    return block != nullptr ? block->heat : Heat{};
+  }
+
+  u64 add_counter(u64 pc, Role role) {
+    blocks_[pc] = {new_word(), {}, role};
+    return find(pc)->counter;
+  }
+
+  void note_entrance(u64 pc) {
+    if (find(pc) != nullptr) blocks_[pc].role = std::max(find(pc)->role, Role::entrance);
+  }
+
+  // The address of the word in which the indirect call at `pc` leaves its target.
+  u64 add_call_site(u64 pc) { return call_sites_[pc] = new_word(); }
+
+  u64 last_target(u64 pc) const {
+    const u64* word = call_sites_.find(pc);
+    return word != nullptr ? read(*word) : 0;
+  }
+
+  // The calls for one switch come in a row.
+  void add_case(u64 jump, u64 target) {
+    Cases& cases = switches_[jump];
+    if (cases.first + cases.count != targets_.size()) cases = {static_cast<u32>(targets_.size())};
+    targets_.push_back(target);
+    ++cases.count;
+  }
+
+  std::span<const u64> cases_of(u64 jump) const {
+    const Cases* cases = switches_.find(jump);
+    if (cases == nullptr) return {};
+    return std::span(targets_).subspan(cases->first, cases->count);
+  }
+
+  // Begins a round, after so many ticks. False if no more blocks have become hot.
+  bool promote(u64 ticks) {
+    bool any = false;
+    ++round_;
+    blocks_.for_each([&](u64 /*pc*/, Block& block) {
+      const u64 count = read(block.counter);
+      const u64 least = ticks / (block.role == Role::block ? kTicksPerHotBlock : kTicksPerHotHead);
+      if (block.optimised || (count <= least && !block.heat.is_hot())) return;
+      any |= !block.heat.is_hot();
+      block.heat = {round_, static_cast<u32>(std::min<u64>(count, UINT32_MAX)),
+                    count > ticks / kTicksPerBusyBlock};
+    });
+    return any;
+  }
+
+  // A loop whose counter is negative goes through the table, so that must have a new entry for it.
+  void note_optimised(u64 pc, bool has_entry) {
+    if (find(pc) == nullptr) return;
+    Block& block = blocks_[pc];
+    block.optimised = true;
+    if (has_entry) __atomic_store_n(pointer_to<u64>(block.counter), u64{1} << 63, __ATOMIC_RELAXED);
+  }
+
+  template <class Visit>
+  void for_each_block(Visit visit) const {
+    blocks_.for_each(visit);
+  }
+
+  // Their words are never used again, since a thread may still be in the old code.
+  template <class Predicate>
+  void forget(Predicate is_stale) {
+    blocks_.erase_if(is_stale);
+    call_sites_.erase_if(is_stale);
+    switches_.erase_if(is_stale);
+  }
+
+ private:
+  struct Cases {
+    u32 first = 0;
+    u32 count = 0;
+  };
+
+  static constexpr u64 kTicksPerHotBlock = 50000;
+  static constexpr u64 kTicksPerHotHead = 5000;
+  static constexpr u64 kTicksPerBusyBlock = 2000;
+  static constexpr u64 kWordsAtOnce = 8192;
+
+  static u64 read(u64 word) { return __atomic_load_n(pointer_to<u64>(word), __ATOMIC_RELAXED); }
+
+  u64 new_word() {
+    if (words_.empty() || words_.back().size() == kWordsAtOnce) {
+      words_.push_back(vector_with_room<u64>(kWordsAtOnce));
+    }
+    return address_of(&words_.back().emplace_back());
+  }
+
+  AddressMap<Block> blocks_;
+  AddressMap<u64> call_sites_;
+  AddressMap<Cases> switches_;
+  Vector<u64> targets_;
+  Vector<Vector<u64>> words_;
+  u32 round_ = 0;
+};
+
+}  // namespace privbox::jit

@@ -1,0 +1,124 @@
+// SPDX-License-Identifier: MIT
+// Writes the code of a region: the main line, then the detours, then the entries that are seldom
+// used.
+#pragma once
+
+#include "control.hpp"
+#include "entries.hpp"
+
+namespace privbox::jit {
+
+class RegionWriter {
+ public:
+  // With a profile, the code fills it in.
+  RegionWriter(const Region& region, Emitter& out, Entries& entries, const Translations& known,
+               const Routines& routines, const Options& options, Profile* profile)
+      : region_(region),
+        out_(out),
+        entries_(entries),
+        profile_(profile),
+        guards_(out, options.context_tls_offset, options.guards_data),
+        control_(region, out, guards_, data_, known, routines, options, profile) {}
+
+  void write() && {
+    for (const Run& run : region_.runs) {
+      for (u32 index = run.first; index < run.end; ++index) write(index);
+    }
+    if (open_ != nullptr) close();
+    out_.mark({});
+    out_.mark_boundary();
+    control_.emit_detours();
+    for (const u32 index : cold_entries_) {
+      entries_.emit(out_, region_.instructions[index].pc);
+      out_.jump(body_label(index));
+    }
+    // Later images may jump only to labels, and nothing else makes these one.
+    for (const u32 index : inline_entries_) {
+      if (!out_.is_target(body_label(index))) out_.jump(body_label(index));
+    }
+  }
+
+ private:
+  static constexpr u32 kFunctionAlignment = 16;
+
+  void write(u32 index) {
+    const Instruction& instruction = region_.instructions[index];
+    const bool follows = open_ != nullptr && !instruction.called &&
+                         (open_->runs_into_target || open_->next_index == index);
+    if (open_ != nullptr && !follows) close();
+    if (instruction.jumped_to || instruction.entry || instruction.role != Role::none || !follows) {
+      begin_label(instruction, index);
+    }
+    guards_.begin(instruction.pc, instruction.live_flags);
+    if (instruction.length != 0 || instruction.kind == Kind::stop) out_.mark_boundary();
+    if (profile_ != nullptr) count(instruction);
+    if (out_.offset() == fallen_into_ && could_end_sequence(instruction)) out_->nop();
+    if (!control_.translate(instruction)) data_.translate(instruction);
+    open_ = control_.runs_on(instruction) ? &instruction : nullptr;
+  }
+
+  void close() {
+    guards_.begin(open_->kind == Kind::guess ? open_->pc : open_->next(), open_->live_after);
+    control_.jump(open_->next_index, open_->next());
+    open_ = nullptr;
+  }
+
+  void begin_label(const Instruction& instruction, u32 index) {
+    const i32 stack_delta = control_.stack_delta_at(index);
+    if (open_ != nullptr) {
+      guards_.settle_stack(Mark::boxed(instruction.pc), stack_delta);
+      fallen_into_ = out_.offset();
+    }
+    const bool inline_entry = instruction.hot_entry && !instruction.called && open_ == nullptr;
+    if (instruction.entry) (inline_entry ? inline_entries_ : cold_entries_).push_back(index);
+    if (inline_entry) entries_.emit(out_, instruction.pc);
+    if (instruction.called) {
+      constexpr u32 kLead = Emitter::kLandingLead;
+      out_.pad_to(round_up(out_.offset() + kLead, kFunctionAlignment) - kLead);
+      out_.mark(Mark::boxed(instruction.pc));
+      out_.landing(landing_label(index));
+    }
+    guards_.begin_label(stack_delta);
+    if (instruction.role != Role::none && !instruction.jumped_to && !instruction.entry) {
+      out_.mark(Mark::boxed(instruction.pc));
+      out_.bind_for_later(body_label(index));
+    } else {
+      out_.bind(body_label(index));
+    }
+  }
+
+  // At the first instruction of a block where the flags are dead. What leaves at once stays cold.
+  void count(const Instruction& instruction) {
+    if (instruction.role != Role::none) uncounted_ = &instruction;
+    if (uncounted_ == nullptr) return;
+    const bool stops = instruction.kind == Kind::stop && instruction.exit == Exit::foreign;
+    if (instruction.live_flags == 0 || stops) {
+      const u64 counter = profile_->add_counter(uncounted_->pc, uncounted_->role);
+      const Role role = uncounted_ == &instruction ? instruction.role : Role::block;
+      if (!stops) control_.count(counter, instruction.pc, role);
+      uncounted_ = nullptr;
+    }
+    if (instruction.kind >= Kind::jump) uncounted_ = nullptr;
+  }
+
+  // The program's own code can look like a check or a mask, and no label may lie inside those.
+  static bool could_end_sequence(const Instruction& instruction) {
+    if (instruction.kind == Kind::branch) return (instruction.condition & ~1) == kIfSign;
+    return instruction.layout.encoding == Encoding::vex3;
+  }
+
+  const Region& region_;
+  Emitter& out_;
+  Entries& entries_;
+  Profile* profile_;
+  Guards guards_;
+  DataTranslator data_{out_, guards_};
+  ControlTranslator control_;
+  Vector<u32> cold_entries_ = vector_with_room<u32>(region_.instructions.size() + 1);
+  Vector<u32> inline_entries_ = vector_with_room<u32>(region_.instructions.size() + 1);
+  const Instruction* open_ = nullptr;  // the one whose translation runs on into the next
+  const Instruction* uncounted_ = nullptr;
+  u32 fallen_into_ = 0;  // the last label that code runs on into
+};
+
+}  // namespace privbox::jit
