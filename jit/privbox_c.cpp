@@ -24,7 +24,9 @@ int privbox_load_address(void (*function)()) {
       [function] { return jit::Process::get().prepare(jit::address_of(function)).code; });
 }
 
-int privbox_begin_box() { return open_scope(jit::enter_box(), true); }
+[[gnu::noinline]] int privbox_begin_box() {
+  return open_scope(jit::enter_box(jit::address_of(__builtin_return_address(0))), true);
+}
 
 void privbox_end_box(const int* scope) {
   if (*scope == kUnchanged) return;

@@ -37,6 +37,7 @@ class Printer {
     }
     out_ << "\nBoxed code, in bytes\n    native  translated\n";
     for (const BoxedObject& object : code_.objects) print_object(object);
+    print_weighings();
     print_exits(report_.exits);
   }
 
@@ -88,6 +89,17 @@ class Printer {
       out_ << "  " << object.file.name_of(*boxed.function) << '\n';
     }
     print_rest(object.functions.size(), "                          ");
+  }
+
+  void print_weighings() {
+    if (report_.weighings.empty()) return;
+    out_ << "\nMode auto, by its estimates in microseconds\n     saved       spent\n";
+    for (const Weighing& weighing : report_.weighings) {
+      print_sizes(weighing.saved_ns / 1000, weighing.spent_ns / 1000);
+      out_ << (weighing.rests == 0 ? "kept in the box"
+                                   : "sent out " + counted(weighing.rests, "time"))
+           << ": " << code_.describe(weighing.site) << '\n';
+    }
   }
 
   void print_exits(std::vector<ExitSite> exits) {

@@ -36,6 +36,9 @@ class Parser {
     } else if (kind == "exit") {
       processes.back().exits.push_back(
           {fields.hex(), fields.keyword(), fields.decimal(), fields.bytes()});
+    } else if (kind == "auto") {
+      processes.back().weighings.push_back(
+          {fields.hex(), fields.decimal(), fields.decimal(), fields.decimal()});
     } else if (kind == "code") {
       const uint64_t pc = fields.hex();
       processes.back().code[pc] = {fields.hex(), fields.bytes(), fields.bytes()};

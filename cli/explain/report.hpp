@@ -25,6 +25,14 @@ struct ExitSite {
   Bytes native;
 };
 
+// What mode auto reckoned for a tagged function.
+struct Weighing {
+  uint64_t site;
+  uint64_t saved_ns;
+  uint64_t spent_ns;
+  uint64_t rests;
+};
+
 struct Translation {
   uint64_t offset;
   Bytes native;  // starts with the instruction
@@ -40,6 +48,7 @@ struct ProcessReport {
   std::string program;
   std::vector<CodeSegment> segments;
   std::vector<ExitSite> exits;
+  std::vector<Weighing> weighings;
   std::map<uint64_t, Translation> code;  // the latest translation of each address
 };
 

@@ -51,6 +51,7 @@ void take_library_from_environment() {
   the_request.everything = std::string_view(scope).starts_with(kAll);
   the_request.profiled = std::string_view(scope).starts_with(kProfile);
   if (the_request.profiled) start_sampling();
+  jit::is_preloaded = true;
   jit::mode_override = mode != nullptr ? mode + 1 : nullptr;
 }
 

@@ -25,6 +25,7 @@ struct Context {
   u64 gate_calls;   // those made in ring 3
   u64 side_exits;
   u64 generation;           // of the box that this thread is set up for, or 0
+  u64 recent_calls;         // in mode `auto`, the system calls that no account has yet
   u32 ticks_left;           // heads to pass before the next Exit::relink
   u32 stale;                // the table was emptied: go through it after the next system call
   bool on_alternate_stack;  // or was, until it jumped out of that handler

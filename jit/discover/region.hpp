@@ -42,6 +42,7 @@ struct Options {
   u32 budget = 8000;
   // The ABI lets a call and a return destroy the flags. Some assembly code does not.
   bool flags_cross_calls = false;
+  bool counts_system_calls = false;
   // Without, the verifier rejects the code. It shows what hardware like SPAP would save.
   bool guards_data = true;
 };

@@ -16,6 +16,7 @@ class Box {
   Box(Mode mode, const Tuning& tuning, const Box* inherited)
       : mode_(mode), inherited_(inherited), warm_up_(tuning.warm_up) {
     translator_.options.guards_data = tuning.guards_data;
+    translator_.options.counts_system_calls = tuning.weighs;
     if (inherited != nullptr) code_.inherit(inherited->code_);
   }
 

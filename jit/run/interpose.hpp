@@ -167,6 +167,27 @@ PRIVBOX_INTERPOSE(int, mprotect, (void* address, std::size_t size, int protectio
   return next_mprotect(address, size, protection);
 }
 
+// An event loop that mode `auto` has sent out of the box gets another try when it next waits.
+[[gnu::always_inline]] inline void try_box_again() {
+  if (!in_box() && thread_edges.wants_box() && Runtime::get()->weighs()) enter_box();
+}
+
+PRIVBOX_INTERPOSE(int, epoll_wait, (int fd, void* events, int room, int timeout)) {
+  try_box_again();
+  return next_epoll_wait(fd, events, room, timeout);
+}
+
+PRIVBOX_INTERPOSE(int, epoll_pwait,
+                  (int fd, void* events, int room, int timeout, const void* mask)) {
+  try_box_again();
+  return next_epoll_pwait(fd, events, room, timeout, mask);
+}
+
+PRIVBOX_INTERPOSE(int, poll, (void* fds, unsigned long count, int timeout)) {
+  try_box_again();
+  return next_poll(fds, count, timeout);
+}
+
 #define PRIVBOX_INTERPOSE_EXIT(name)            \
   PRIVBOX_INTERPOSE(void, name, (int status)) { \
     if (runs_in_domain) next_##name(status);    \

@@ -198,7 +198,7 @@ class Process {
     if (runtime == nullptr || pid != runtime->owner_pid()) return;
     const Stats stats = statistics();
     runtime->inspect([&](const Box& box, const ExitLog& exits) {
-      Report(box, exits, stats, pid).write_to(report_file_.descriptor());
+      Report(box, exits, runtime->accounts(), stats, pid).write_to(report_file_.descriptor());
     });
   } catch (const std::bad_alloc&) {
     print(2, "privbox: cannot write PRIVBOX_REPORT: out of memory.\n");

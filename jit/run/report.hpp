@@ -7,6 +7,7 @@
 
 #include "box.hpp"
 #include "exit_log.hpp"
+#include "ledger.hpp"
 
 namespace privbox::jit {
 
@@ -16,7 +17,8 @@ inline constexpr std::array<const char*, kExitKinds> kExitNames = {
 
 class Report {
  public:
-  Report(const Box& box, const ExitLog& exits, const Stats& stats, i64 pid) {
+  Report(const Box& box, const ExitLog& exits, const AddressMap<Account>& accounts,
+         const Stats& stats, i64 pid) {
     add("process %ld %s %lu %lu %lu ", pid, name_of(box.mode()), stats.gate_calls, stats.side_exits,
         stats.translated_bytes);
     add_name(program_invocation_name);
@@ -25,6 +27,10 @@ class Report {
       add("exit %lx %s %lu ", pc, kExitNames[static_cast<u8>(exit)], count);
       add_native_bytes(pc);
       add("\n");
+    });
+    accounts.for_each([this](u64 site, const Account& account) {
+      add_object(site);
+      add("auto %lx %lu %lu %lu\n", site, account.saved, account.spent, account.rests);
     });
     box.twin().for_each_instruction([&](u64 pc, u32 offset, u32 end) {
       add_object(pc);

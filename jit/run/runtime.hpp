@@ -47,6 +47,8 @@ class Runtime {
   // The process whose counts these are: the child of a vfork sees its parent's.
   i64 owner_pid() const { return owner_pid_; }
 
+  bool weighs() const { return tuning_.weighs; }
+
   // The door through which the calling thread can enter, or 0.
   u64 entrance() {
     if (is_stopped()) return 0;
@@ -58,6 +60,14 @@ class Runtime {
     }
     return box_->address(box_->doors().enter);
   }
+
+  // Whether mode `auto` lets the function at `site` in. The thread must have had its entrance().
+  bool admits(u64 site) const {
+    return !weighs() || Thread::current()->ledger.admits(site, prices_);
+  }
+
+  // Needs the lock.
+  AddressMap<Account> accounts() const { return threads_.accounts(); }
 
   // Runs `action(box)` under the lock. A failure ends boxing for the whole process.
   template <class Action>
@@ -159,7 +169,7 @@ class Runtime {
     Thread* thread = Thread::current();
     threads_.add(thread != nullptr ? *thread : Thread::create());
     *pointer_to<u64>(context.floor) = box_->address(PRIVBOX_EMPTY);
-    context.ticks_left = box_->ticks_per_exit();
+    Thread::current()->ledger.give_ticks(box_->ticks_per_exit());
     context.generation = own_->generation;
     return {};
   }
@@ -206,8 +216,7 @@ class Runtime {
       case Exit::untranslated: failure = box_->translate(pc, Box::kLazy); break;
       case Exit::flags: failure = box_->keep_flags_across_calls(); break;
       case Exit::relink:
-        failure = box_->note_ticks(pc);
-        context.ticks_left = box_->ticks_per_exit();
+        if (weigh_ticks(pc, failure) == Verdict::rests) return {};
         break;
       case Exit::forked: break;
       case Exit::refused:
@@ -226,6 +235,15 @@ class Runtime {
     }
     if (!failure) door = box_->address(box_->doors().resume);
     return failure;
+  }
+
+  // Code that loses is never optimised, so it goes on ticking and can be weighed again.
+  Verdict weigh_ticks(u64 pc, Failure& failure) {
+    Ledger& ledger = Thread::current()->ledger;
+    const Verdict verdict = weighs() ? ledger.judge(prices_) : Verdict::gains;
+    if (verdict == Verdict::gains) failure = box_->note_ticks(pc);
+    ledger.give_ticks(box_->ticks_per_exit());
+    return verdict;
   }
 
   // At the start of a function, the stack is aligned so, and its top is a translated return site.
@@ -256,6 +274,7 @@ class Runtime {
 
   Own* own_ = new (PagePool::take(kPage)) Own{};
   Tuning tuning_ = requested_tuning();
+  Prices prices_ = tuning_.weighs ? Prices::measure() : Prices{};
   Box* box_ = nullptr;
   Threads threads_;
   ExitLog exits_;

@@ -27,6 +27,8 @@ struct Edges {
     return depth++;
   }
 
+  bool wants_box() const { return depth - 1 < edges.size() && edges[depth - 1].boxed; }
+
   // Drops the edges below `stack`. Says whether any went, and whether what remains is boxed.
   std::optional<bool> unwind_to(u64 stack) {
     const u32 recorded = depth < edges.size() ? depth : edges.size();
@@ -40,9 +42,9 @@ struct Edges {
 
 constinit inline thread_local Edges thread_edges [[gnu::tls_model("initial-exec")]] = {};
 
-[[gnu::always_inline]] inline bool enter_box() {
+[[gnu::always_inline]] inline bool enter_box(u64 site = 0) {
   // Discovery has to see the call, since the thread arrives just after it.
-  const Door door = opaque(prepare_entry());
+  const Door door = opaque(prepare_entry(site));
   if (door != nullptr) door();
   return door != nullptr;
 }
@@ -55,7 +57,7 @@ constinit inline thread_local Edges thread_edges [[gnu::tls_model("initial-exec"
 
 class Boxed {
  public:
-  [[gnu::always_inline]] Boxed() : entered_(enter_box()) {
+  [[gnu::always_inline]] explicit Boxed(u64 site) : entered_(enter_box(site)) {
     if (entered_) depth_ = thread_edges.push(stack_pointer(), true);
   }
   Boxed(const Boxed&) = delete;
@@ -96,7 +98,7 @@ template <class Body>
 
 template <class Body>
 [[gnu::noinline]] decltype(auto) run_boxed(Body& body) {
-  const Boxed scope;
+  const Boxed scope(address_of(&call_body<Body>));
   return call_body(body);
 }
 

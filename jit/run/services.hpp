@@ -24,8 +24,9 @@ struct Stats {
 // Returns in the box.
 using Door = void (*)();
 
-// The door to call, or null if the thread is boxed already or is to stay native.
-PRIVBOX_SERVICE Door prepare_entry();
+// The door to call, or null if the thread is boxed already or is to stay native. `site` stands for
+// the tagged function, or is 0 for the one that the thread was in.
+PRIVBOX_SERVICE Door prepare_entry(u64 site);
 
 // Translates a function, and ends the process if the mode forbids running it natively.
 PRIVBOX_SERVICE bool prepare_or_end(u64 function);

@@ -22,13 +22,15 @@ inline bool is_in_unsafe_handler() {
   return context.on_alternate_stack || Thread::is_on_runtime_stack(address_of(&alternate));
 }
 
-inline Door prepare_entry() {
+inline Door prepare_entry(u64 site) {
   if (in_box() || runs_in_domain) return nullptr;
   // A static initialiser can box a call before this file's own has run.
   if (Runtime::get() == nullptr) Process::get().require_box();
   Runtime* runtime = Runtime::get();
   if (runtime == nullptr || is_in_unsafe_handler()) return nullptr;
   const u64 door = runtime->entrance();
+  // The scope opens all the same, so that the thread can enter later.
+  if (door != 0 && !runtime->admits(site)) return [] {};
   context.inside = door != 0;
   return pointer_to<void()>(door);
 }

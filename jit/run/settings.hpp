@@ -21,7 +21,8 @@ inline const char* setting(const char* name) {
   return value != nullptr && *value != '\0' ? value : nullptr;
 }
 
-// `privbox run` sets this before the runtime starts.
+// `privbox run` sets these before the runtime starts.
+constinit inline bool is_preloaded = false;
 constinit inline const char* mode_override = nullptr;
 
 inline Mode requested_mode() {
@@ -34,10 +35,10 @@ inline Mode requested_mode() {
   end_process(2);
 }
 
-// For tests and benchmarks.
 struct Tuning {
   u32 warm_up = 400000;  // ticks before hot code is first optimised
   bool guards_data = true;
+  bool weighs = false;  // tagged functions; `privbox run` weighs for itself
 };
 
 [[noreturn]] inline void refuse_setting(const char* name, const char* remedy) {
@@ -47,6 +48,7 @@ struct Tuning {
 
 inline Tuning requested_tuning() {
   Tuning tuning;
+  tuning.weighs = requested_mode() == Mode::automatic && !is_preloaded;
   if (const char* value = setting("PRIVBOX_WARM_UP")) {
     const char* end = value + std::strlen(value);
     const auto [stop, error] = std::from_chars(value, end, tuning.warm_up);

@@ -5,9 +5,11 @@
 #include <boost/context/protected_fixedsize_stack.hpp>
 #include <boost/intrusive/list.hpp>
 
+#include "../base/containers.hpp"
 #include "../base/context.hpp"
 #include "../base/verifier.hpp"
 #include "../discover/objects.hpp"
+#include "ledger.hpp"
 
 namespace privbox::jit {
 
@@ -27,10 +29,11 @@ inline constexpr u64 kRuntimeStackSize = 64 * kPage;
 // Lies in the last page of the thread's runtime stack, above the room for xsave.
 struct Thread
     : boost::intrusive::list_base_hook<boost::intrusive::link_mode<boost::intrusive::normal_link>> {
-  static constexpr u64 kOffsetInPage = 0xf00;
+  static constexpr u64 kOffsetInPage = 0xb00;
 
   Context* owner = &context;
   boost::context::stack_context stack;
+  Ledger ledger;
 
   // Null before the calling thread's first entry.
   static Thread* current() {
@@ -58,16 +61,21 @@ struct Thread
   }
 };
 
+static_assert(Thread::kOffsetInPage + sizeof(Thread) <= kPage);
+
 class Threads {
  public:
   void add(Thread& thread) {
     context.gate_calls = 0;
     context.side_exits = 0;
+    context.recent_calls = 0;
+    thread.ledger = {};
     live_.push_back(thread);
   }
 
   void remove(Thread& thread) {
     ended_.add(*thread.owner);
+    add_accounts(thread, ended_accounts_);
     live_.erase(live_.iterator_to(thread));
   }
 
@@ -81,7 +89,24 @@ class Threads {
     return counts;
   }
 
+  // By site. Another thread's may be changing meanwhile.
+  AddressMap<Account> accounts() const {
+    AddressMap<Account> sums = ended_accounts_;
+    for (const Thread& thread : live_) add_accounts(thread, sums);
+    return sums;
+  }
+
  private:
+  static void add_accounts(const Thread& thread, AddressMap<Account>& sums) {
+    for (const Account& account : thread.ledger.accounts()) {
+      Account& sum = sums[account.site];
+      sum.saved += account.saved;
+      sum.spent += account.spent;
+      sum.rests += account.rests;
+    }
+  }
+
+  AddressMap<Account> ended_accounts_;
   boost::intrusive::list<Thread> live_;
   Counts ended_;
 };

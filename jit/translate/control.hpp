@@ -27,7 +27,8 @@ class ControlTranslator {
         known_(known),
         routines_(routines),
         profile_(profile),
-        keep_flags_(options.flags_cross_calls) {}
+        keep_flags_(options.flags_cross_calls),
+        counts_system_calls_(options.counts_system_calls) {}
 
   // False if the instruction is not one of ours.
   bool translate(const Instruction& instruction) {
@@ -317,6 +318,17 @@ class ControlTranslator {
     out_->ret();
   }
 
+  void count_system_call(FlagSet live_flags) {
+    const x86::Mem calls = memory(context_field(offsetof(Context, recent_calls)));
+    if (live_flags == 0) {
+      out_->inc(calls);
+      return;
+    }
+    out_->mov(x86::r11, calls);
+    out_->lea(x86::r11, memory(at(kScratch, 1)));
+    out_->mov(calls, x86::r11);
+  }
+
   // A system call destroys rcx and r11 anyway, so they carry the displaced arguments.
   void system_call(const Instruction& instruction) {
     settle();
@@ -331,6 +343,7 @@ class ControlTranslator {
       out_.jump(detour(Exit::system_call, instruction.pc));
       out_.land(ordinary);
     }
+    if (counts_system_calls_) count_system_call(instruction.live_flags);
     store_constant(kPcHome, instruction.pc, kScratch);
     out_->mov(memory(home(rsp)), gp(kStack));
     out_->mov(x86::rcx, memory(home(r10)));
@@ -356,6 +369,7 @@ class ControlTranslator {
   const Routines& routines_;
   Profile* profile_;
   bool keep_flags_;
+  bool counts_system_calls_;
   AddressMap<i32> stack_deltas_;
   AddressMap<Label> far_jumps_;
   AddressMap<Label> far_calls_;

@@ -23,6 +23,13 @@ add_test(NAME library.optimised COMMAND library_tests)
 set_tests_properties(library.optimised PROPERTIES
   ENVIRONMENT "PRIVBOX_MODE=user;PRIVBOX_WARM_UP=1" TIMEOUT 600)
 
+add_executable(auto_test auto_test.cpp)
+target_link_libraries(auto_test PRIVATE privbox::compiled GTest::gtest_main)
+add_test(NAME library.auto
+  COMMAND ${PROJECT_SOURCE_DIR}/tools/vm --cpus 1 -- ${CMAKE_CURRENT_SOURCE_DIR}/explain-auto
+    $<TARGET_FILE:auto_test> $<TARGET_FILE:privbox_cli>)
+set_tests_properties(library.auto PROPERTIES LABELS guest TIMEOUT 900)
+
 add_executable(differential_test differential_test.cpp forms.cpp machine.cpp)
 target_link_libraries(differential_test PRIVATE privbox::compiled privbox::Zydis GTest::gtest_main)
 privbox_test_in_both_modes(library.differential differential_test)
