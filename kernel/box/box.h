@@ -62,6 +62,7 @@ struct privbox_thread {
 	bool in_gate;			/* in a full call */
 	bool inside;			/* has not been in ring 3 since the box */
 	bool resumable;			/* @saved and the return stack are valid */
+	bool evicted;			/* stays in the twin until the next invoke */
 	unsigned long shown_ip;		/* where the twin's view differs from @saved */
 	unsigned long shown_r11;
 	struct pt_regs saved;

@@ -123,7 +123,8 @@ __visible noinstr bool privbox_full_call(struct pt_regs *regs, struct privbox_ga
 		return false;
 	thread->in_gate = false;
 	if (unlikely(regs->ip != ip || regs->flags != flags || regs->sp != thread->twin_sp ||
-		     regs->cs != __USER_CS || regs->ss != __USER_DS || !privbox_may_run()))
+		     regs->cs != __USER_CS || regs->ss != __USER_DS || thread->evicted ||
+		     !privbox_may_run()))
 		return false;
 	frame->bx = regs->bx;
 	privbox_erase_stack();

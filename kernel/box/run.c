@@ -3,6 +3,7 @@
  * Into a box and out of it. Ring 0 is only ever entered from state that user
  * space cannot write: thread->saved here, a gate frame in gate.c.
  */
+#include <linux/privbox.h>
 #include <linux/ptrace.h>
 #include <linux/sched/task_stack.h>
 #include <linux/sizes.h>
@@ -64,8 +65,24 @@ long privbox_invoke(unsigned long entry)
 	thread->saved.sp = (unsigned long)floor;
 	thread->saved.ssx = __KERNEL_DS;
 	thread->resumable = !(regs->flags & ~HARMLESS_FLAGS);
+	thread->evicted = false;
 	WRITE_ONCE(thread->invokes, thread->invokes + 1);
 	return 0;
+}
+
+/*
+ * A debugger may have set breakpoints in the code that the box was made from.
+ * The runtime can look for them only in ring 3. A system call's tracer sets none.
+ */
+void privbox_after_ptrace_stop(unsigned long message)
+{
+	struct privbox_thread *thread = current->thread.privbox;
+
+	if (!thread || message == PTRACE_EVENTMSG_SYSCALL_ENTRY ||
+	    message == PTRACE_EVENTMSG_SYSCALL_EXIT)
+		return;
+	thread->resumable = false;
+	thread->evicted = true;
 }
 
 /* The twin has other code in its doors, so show the start of the door. */

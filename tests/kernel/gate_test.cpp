@@ -349,6 +349,19 @@ BOX_TEST(Ptrace, AttachesToAThreadAsleepInAQuickCall) {
   EXPECT_EQ(finish(child), 0);
 }
 
+BOX_TEST(Ptrace, ADebuggersStopSendsTheThreadToTheTwinUntilItsNextInvoke) {
+  const pid_t child = spawn([] {
+    ptrace(PTRACE_TRACEME, 0, 0, 0);
+    Box box;
+    const uint64_t self = getpid();
+    EXPECT_TRUE(fell_to_the_twin(box.run(calling(SYS_kill, {self, SIGSTOP}))));
+    EXPECT_EQ(box.run(calling(SYS_getuid, {})).r15, ring0_cs);
+  });
+  waitpid(child, nullptr, 0);
+  ptrace(PTRACE_CONT, child, 0, 0);
+  EXPECT_EQ(finish(child), 0);
+}
+
 BOX_TEST(Ptrace, SingleStepsInTheTwin) {
   EXPECT_TRUE(fell_to_the_twin(trace_getppid([](pid_t child, user_regs_struct& r) {
     const uint64_t before = r.rip;

@@ -15,6 +15,7 @@ int proc_tgid_privbox(struct seq_file *m, struct pid_namespace *ns,
 int proc_tid_privbox(struct seq_file *m, struct pid_namespace *ns,
 		     struct pid *pid, struct task_struct *task);
 bool privbox_denies_ptrace(struct task_struct *task, unsigned int mode);
+void privbox_after_ptrace_stop(unsigned long message);
 unsigned long privbox_call_site(struct privbox_thread *thread, unsigned long ip);
 
 static inline unsigned long privbox_seccomp_ip(struct task_struct *task, unsigned long ip)
@@ -25,6 +26,7 @@ static inline unsigned long privbox_seccomp_ip(struct task_struct *task, unsigne
 }
 #else
 #define privbox_denies_ptrace(task, mode) false
+#define privbox_after_ptrace_stop(message) do { } while (0)
 #define privbox_seccomp_ip(task, ip) (ip)
 #endif
 
