@@ -4,5 +4,7 @@
 #pragma once
 
 #include "privbox/box.hpp"
+#if __cplusplus >= 202002L
 #include "privbox/domain.hpp"
 #include "privbox/vault.hpp"
+#endif

@@ -15,6 +15,9 @@
 
 // With privbox::compiled, the runtime comes from the library instead.
 #ifndef PRIVBOX_COMPILED
+#if __cplusplus < 202002L
+#error "Privbox's runtime needs C++20. From C++17, link privbox::compiled."
+#endif
 #ifndef __cpp_exceptions
 #error "Privbox's runtime needs exceptions. Link privbox::compiled in place of privbox::privbox."
 #endif

@@ -93,6 +93,7 @@ class Log {
   }
 
   std::span<T> items() const { return {items_, size_.load(std::memory_order_acquire)}; }
+  u64 address_of_size() const { return address_of(&size_); }
 
   // Zeroed room at the end, which readers see only after commit().
   std::span<T> extend(std::size_t count) {

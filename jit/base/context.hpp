@@ -61,6 +61,7 @@ enum class Exit : u8 {
   relink,       // much code has run that is not optimised
   refused,      // the kernel turned an invoke down
   forked,       // the child of a fork is coming back in
+  debugger,     // one may have set breakpoints
   untranslated,
   foreign,  // code that was made or patched at run time, or a restartable sequence
   signal,

@@ -10,6 +10,7 @@
 #include <csignal>
 
 #include "../translate/routines.hpp"
+#include "debugger.hpp"
 #include "settings.hpp"
 
 namespace privbox::jit {
@@ -51,6 +52,7 @@ class DoorWriter {
     leave(doors);
     side_exit();
     way_in(doors);
+    fall_out(doors);
     image_.seal(out_);
     return std::move(image_);
   }
@@ -92,15 +94,37 @@ class DoorWriter {
     out_.mark(Mark::in_context(bit(rsp), kSyscallLength).moved(r11, r11));
     out_->mov(gp(kContext), through_fs(kBase));
     if (mode_ == Mode::user) {
+      const u32 debugged = skip_if_debugged();
       out_->mov(gp(kStack), memory(home(rsp)));
       out_->ret();
-      return;
+      out_.land(debugged);
     }
-    // The thread fell out of ring 0, and its return addresses stayed there.
+    // The thread has no use for its return addresses: in mode `kernel` they stayed in ring 0.
     out_->mov(memory(home(r11)), x86::r11);
     add(kPcHome, kSyscallLength, rcx);
     out_.mark(Mark::in_context(bit(rsp)));
-    out_.jump(save_and_resume_);
+    out_.jump(fell_out_);
+  }
+
+  // Changes rcx.
+  u32 skip_if_debugged() {
+    out_->mov(x86::rcx, debugger::telltale());
+    out_->movzx(x86::ecx, x86::byte_ptr(x86::rcx));
+    out_->lea(x86::ecx, memory(at(rcx, -debugger::kBreakpoint)));
+    return out_.skip(Emitter::Skip::if_rcx_zero);
+  }
+
+  // The kernel sends a thread here with its first system call after a debugger has stopped it.
+  void fall_out(const Doors& doors) {
+    out_.bind(fell_out_);
+    out_.mark(Mark::in_context(bit(rsp)));
+    store_through_fs(kSavedAtInvoke);
+    out_.mark(Mark::in_context(kSavedInDoors));
+    const u32 debugged = skip_if_debugged();
+    out_.jump(Label::at(doors.resume));
+    out_.land(debugged);
+    out_->mov(x86::r11d, static_cast<u32>(Exit::debugger));
+    out_.jump(side_exit_);
   }
 
   void empty() {
@@ -216,7 +240,6 @@ class DoorWriter {
     doors.reenter = out_.offset();
     out_.mark(arriving);
     store_through_fs(bit(r9) | bit(r10) | bit(rsp));
-    out_.bind(save_and_resume_);
     out_.mark(Mark::in_context(bit(rsp)));
     store_through_fs(kSavedAtInvoke);
 
@@ -244,7 +267,7 @@ class DoorWriter {
   Emitter out_{image_.code_buffer(), PRIVBOX_DOORS};
   Label leave_ = out_.new_label();
   Label side_exit_ = out_.new_label();
-  Label save_and_resume_ = out_.new_label();
+  Label fell_out_ = out_.new_label();
 };
 
 }  // namespace privbox::jit

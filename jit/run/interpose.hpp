@@ -49,15 +49,20 @@ PRIVBOX_INTERPOSE(int, sigaction,
     wrapped.sa_handler = swap.for_kernel(action->sa_handler);
   }
   const int result = next_sigaction(signal, action != nullptr ? &wrapped : nullptr, old);
-  if (result == 0 && old != nullptr) old->sa_handler = swap.for_program(old->sa_handler);
-  return result;
+  if (result != 0) return result;
+  if (action != nullptr && wrapped.sa_handler == SIG_DFL) install_core_handler(signal);
+  if (old != nullptr && is_core_handler(old->sa_handler)) *old = {};
+  if (old != nullptr) old->sa_handler = swap.for_program(old->sa_handler);
+  return 0;
 }
 
 #define PRIVBOX_INTERPOSE_SIGNAL(name)                                        \
   PRIVBOX_INTERPOSE(sighandler_t, name, (int number, sighandler_t handler)) { \
     if (runs_in_domain) return next_##name(number, handler);                  \
     const HandlerSwap swap(number);                                           \
-    return swap.for_program(next_##name(number, swap.for_kernel(handler)));   \
+    const sighandler_t old = next_##name(number, swap.for_kernel(handler));   \
+    if (handler == SIG_DFL) install_core_handler(number);                     \
+    return is_core_handler(old) ? SIG_DFL : swap.for_program(old);            \
   }
 
 PRIVBOX_INTERPOSE_SIGNAL(signal)

@@ -6,10 +6,11 @@
 
 #include <chrono>
 
+#include "core_dumps.hpp"
 #include "domains.hpp"
 #include "report.hpp"
 #include "report_file.hpp"
-#include "signals.hpp"
+#include "sanitizers.hpp"
 
 namespace privbox::jit {
 
@@ -126,6 +127,11 @@ class Process {
     return stats_file_.is_open() || image_file_.is_open() || report_file_.is_open();
   }
 
+  void at_exit() {
+    finish();
+    if (const Runtime* runtime = Runtime::get()) runtime->finish_perf_map();
+  }
+
   void start() {
     const Timer timer(*this);
     const int saved_errno = errno;
@@ -134,7 +140,7 @@ class Process {
     stats_file_.open("PRIVBOX_STATS", O_APPEND);
     image_file_.open("PRIVBOX_IMAGE", O_TRUNC);
     report_file_.open("PRIVBOX_REPORT", O_APPEND);
-    std::atexit([] { run_natively([] { get().finish(); }); });
+    std::atexit([] { run_natively([] { get().at_exit(); }); });
     if (requested_ != Mode::off) start_runtime();
     errno = saved_errno;
   }
@@ -147,11 +153,13 @@ class Process {
     if (has_domains) unavailable_ = domains_failure();
     if (!unavailable_ && mode == Mode::kernel) unavailable_ = kernel::check_support();
     if (!unavailable_) unavailable_ = check_processor();
+    if (!unavailable_) unavailable_ = check_sanitizers();
     if (!unavailable_) {
       unavailable_ = Runtime::start(mode, verbose || is_required(), is_reporting());
     }
     if (!unavailable_) {
       for (int signal = 1; signal < NSIG; ++signal) wrap_installed_handler(signal);
+      prepare_core_dumps(first_pid_);
     } else if (verbose && !is_required()) {
       print(2, "privbox: cannot box %s: %s.\n  Running it natively. %s\n", program_invocation_name,
             unavailable_.reason.data(), kAskDoctor);
@@ -169,6 +177,7 @@ class Process {
     }
     if (Runtime* runtime = Runtime::get())
       runtime->with_box([](Box&) { return domains_failure(); });
+    remove_core_handlers();
     return nullptr;
   }
 

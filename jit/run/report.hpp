@@ -12,8 +12,8 @@
 namespace privbox::jit {
 
 inline constexpr std::array<const char*, kExitKinds> kExitNames = {
-    "finished", "outside", "instruction", "system_call",  "address", "flags",
-    "relink",   "refused", "forked",      "untranslated", "foreign", "signal"};
+    "finished", "outside", "instruction", "system_call",  "address", "flags", "relink",
+    "refused",  "forked",  "debugger",    "untranslated", "foreign", "signal"};
 
 class Report {
  public:

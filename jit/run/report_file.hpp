@@ -28,16 +28,18 @@ class ReportFile {
       end_process(2);
     }
     if (realpath(path, path_.data()) == nullptr) path_[0] = '\0';
-    // Out of the way of the descriptors that the program expects to get.
-    rlimit limit{};
-    getrlimit(RLIMIT_NOFILE, &limit);
-    fd_ = fcntl(fd, F_DUPFD_CLOEXEC, std::clamp<rlim_t>(limit.rlim_cur, 8, 1024) - 8);
-    if (fd_ < 0) {
-      fd_ = fd;
-    } else {
-      close(fd);
-    }
-    identity_ = identify(fd_);
+    keep(fd);
+  }
+
+  // A new file in a directory that others can write. Returns 0 or -errno, and leaves errno alone.
+  i64 create_private(const char* path) {
+    flags_ = O_RDWR | O_APPEND | O_NOFOLLOW | O_CLOEXEC;
+    system_call(SYS_unlink, address_of(path));
+    const i64 fd = system_call(SYS_open, address_of(path), flags_ | O_CREAT | O_EXCL, 0600);
+    if (fd < 0) return fd;
+    std::strncpy(path_.data(), path, path_.size() - 1);
+    keep(static_cast<int>(fd));
+    return 0;
   }
 
   bool is_open() const { return fd_ >= 0; }
@@ -50,6 +52,20 @@ class ReportFile {
   }
 
  private:
+  // Out of the way of the descriptors that the program expects to get.
+  void keep(int fd) {
+    rlimit limit{};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    const rlim_t lowest = std::clamp<rlim_t>(limit.rlim_cur, 8, 1024) - 8;
+    fd_ = static_cast<int>(system_call(SYS_fcntl, fd, F_DUPFD_CLOEXEC, lowest));
+    if (fd_ < 0) {
+      fd_ = fd;
+    } else {
+      system_call(SYS_close, fd);
+    }
+    identity_ = identify(fd_);
+  }
+
   static std::pair<dev_t, ino_t> identify(int fd) {
     struct stat status {};
     system_call(SYS_fstat, fd, address_of(&status));

@@ -11,6 +11,7 @@
 #include "box.hpp"
 #include "exit_log.hpp"
 #include "lock.hpp"
+#include "perf_map.hpp"
 #include "returns.hpp"
 #include "threads.hpp"
 
@@ -58,6 +59,7 @@ class Runtime {
       const SignalsBlocked blocked;
       if (change([this] { return admit_thread(); })) return 0;
     }
+    if (debugger::is_attached() && with_box([this](Box&) { return heed_breakpoints(); })) return 0;
     return box_->address(box_->doors().enter);
   }
 
@@ -84,6 +86,9 @@ class Runtime {
     return action(std::as_const(*box_), std::as_const(exits_));
   }
 
+  // Allocates, and so takes no lock: a line that another thread adds meanwhile may be lost.
+  void finish_perf_map() const { perf_map_.demangle(); }
+
   Stats statistics() {
     if (is_inherited()) return {};
     return inspect([this](const Box& box, const ExitLog&) {
@@ -107,8 +112,15 @@ class Runtime {
   Failure open_box(Mode mode) {
     Box* box = new (PageAllocator<Box>().allocate(1)) Box(mode, tuning_, box_);
     const Failure failure = box->open(&on_exit);
-    if (!failure) box_ = box;
-    return failure;
+    if (failure) return failure;
+    box_ = box;
+    debugger::announce(box->twin());
+    return {};
+  }
+
+  Failure heed_breakpoints() {
+    const bool changed = breakpoints_.has_new_ones(box_->twin(), box_->code());
+    return changed ? box_->forget_translations() : Failure{};
   }
 
   template <class Action>
@@ -119,7 +131,9 @@ class Runtime {
     const Failure failure = unless_out_of_memory([&] {
       const Failure inheriting = is_inherited() ? take_over() : Failure{};
       changing_ = true;
-      return inheriting ? inheriting : action();
+      const Failure result = inheriting ? inheriting : action();
+      if (wants_perf_map_) perf_map_.update(box_->twin());
+      return result;
     });
     if (box_->epoch() != epoch && !is_inherited()) threads_.mark_stale();
     changing_ = false;
@@ -156,6 +170,8 @@ class Runtime {
   Failure take_over() {
     new (&threads_) Threads;
     new (&exits_) ExitLog;
+    new (&breakpoints_) debugger::Breakpoints;
+    new (&perf_map_) PerfMap;
     const bool reusable = !changing_ && box_->mode() == Mode::user;
     const Failure failure = reusable ? Failure{} : open_box(box_->mode());
     inherited_code_end_ = box_->twin().code_end();
@@ -206,7 +222,7 @@ class Runtime {
   Failure handle(Exit exit, u64& door) {
     const u64 pc = context.homes.pc;
     if (exit == Exit::untranslated && box_->code().code_at(pc).empty()) exit = Exit::foreign;
-    if (exit != Exit::forked && exit != Exit::refused) {
+    if (exit != Exit::forked && exit != Exit::refused && exit != Exit::debugger) {
       ++context.side_exits;
       exits_.add(pc, exit);
     }
@@ -219,6 +235,7 @@ class Runtime {
         if (weigh_ticks(pc, failure) == Verdict::rests) return {};
         break;
       case Exit::forked: break;
+      case Exit::debugger: failure = heed_breakpoints(); break;
       case Exit::refused:
         if (static_cast<i64>(context.homes.regs[rsp]) < 0) return {};
         // ENOENT is the first invoke after a fork, which change() has just made good.
@@ -229,6 +246,8 @@ class Runtime {
         return fail(static_cast<i64>(context.target), "the kernel refused to enter the box (%s)",
                     error_text(static_cast<i64>(context.target)));
       default:
+        // The debugger expects its breakpoint where it put it, and then steps through native code.
+        if (debugger::is_attached() && debugger::has_breakpoint(pc)) return {};
         context.target = exit == Exit::system_call ? system_call_thunk() : box_->step_thunk(pc);
         if (context.target != 0) door = box_->address(box_->doors().go_native);
         return {};
@@ -278,6 +297,9 @@ class Runtime {
   Box* box_ = nullptr;
   Threads threads_;
   ExitLog exits_;
+  debugger::Breakpoints breakpoints_;
+  PerfMap perf_map_;
+  bool wants_perf_map_ = PerfMap::is_wanted();
   pthread_key_t thread_key_{};
   i64 owner_pid_ = 0;
   u64 generations_ = 0;

@@ -40,7 +40,8 @@ struct Edges {
   }
 };
 
-constinit inline thread_local Edges thread_edges [[gnu::tls_model("initial-exec")]] = {};
+// Not constinit, since callers that link privbox::compiled may be C++17.
+inline thread_local Edges thread_edges [[gnu::tls_model("initial-exec")]] = {};
 
 [[gnu::always_inline]] inline bool enter_box(u64 site = 0) {
   // Discovery has to see the call, since the thread arrives just after it.

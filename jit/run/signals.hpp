@@ -197,12 +197,15 @@ class HandlerSwap {
   Handler previous_ = nullptr;
 };
 
+// What rt_sigaction takes.
+struct KernelAction {
+  Handler handler;
+  u64 flags, restorer, mask;
+};
+
 // For a handler that was installed before the runtime started, or behind its back.
 inline void wrap_installed_handler(int signal) {
-  struct {
-    Handler handler;
-    u64 flags, restorer, mask;
-  } action{};
+  KernelAction action{};
   if (system_call(SYS_rt_sigaction, signal, 0, address_of(&action), 8) != 0) return;
   const Handler installed = action.handler;
   action.handler = HandlerSwap(signal).for_kernel(installed);

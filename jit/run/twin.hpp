@@ -21,6 +21,8 @@ class Twin {
   u64 base() const { return base_; }
   bool contains(u64 address) const { return address - base_ < PRIVBOX_SIZE; }
   u32 code_end() const { return code_end_; }
+  const Log<Mark>& marks() const { return marks_; }
+  const Log<Mark>& thunk_marks() const { return thunk_marks_; }
 
   // Safe in a signal handler.
   const Mark* mark_at(u64 address) const {

@@ -109,7 +109,7 @@ def require_perf(directory: Path) -> None:
 
 
 def sampled(command: Command, data: Path) -> list[str | Path]:
-    return [*RECORD, "-o", data, "--", *command]
+    return ["env", "PRIVBOX_PERF_MAP=0", *RECORD, "-o", data, "--", *command]
 
 
 def read_samples(data: Path) -> Samples:
