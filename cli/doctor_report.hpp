@@ -23,6 +23,8 @@ class DoctorReport {
          "Use a newer distribution, such as Debian 12 or Ubuntu 22.04.");
     need("executable memory", s.executable_memory, "",
          "Lift MemoryDenyWriteExecute= or PR_SET_MDWE, or allow execmem in SELinux.");
+    need("address space", s.address_space, "",
+         "Raise LimitAS= or ulimit -v: the runtime reserves 620 MiB.");
     out_ << "This machine\n";
     line("PTI", s.pti ? "on: a box saves two page table switches on each system call"
                       : "off: system calls are cheaper, so a box saves less");
@@ -40,25 +42,30 @@ class DoctorReport {
   void print_kernel(const Support& s) {
     const bool patched = s.abi_version.has_value();
     need("patched kernel", patched, patched ? "" : "the running kernel has no Privbox support",
-         "Boot a kernel built with the patch in kernel/, or try one with tools/vm.");
+         "Build one with `tools/kernel package` and boot it, or try one with tools/vm.");
     if (!patched) return;
     const bool same_abi = *s.abi_version == PRIVBOX_ABI_VERSION;
     need("ABI version " + std::to_string(PRIVBOX_ABI_VERSION), same_abi,
          same_abi ? "" : "the kernel's is " + std::to_string(*s.abi_version),
          "Build the kernel and the programs from the same release of Privbox.");
-    if (same_abi)
-      need("may create a box", s.create_error == 0, s.create_reason, remedy(s.create_error));
+    if (same_abi) need("may create a box", s.create_error == 0, s.create_reason, remedy(s));
   }
 
-  static std::string remedy(int error) {
+  static std::string remedy(const Support& s) {
+    const int error = s.create_error;
+    const auto names = [&](const char* cause) {
+      return s.create_reason.find(cause) != std::string::npos;
+    };
+    if (names("privbox_enabled")) return "As root: sysctl kernel.privbox_enabled=1";
+    if (names("locked down"))
+      return "Boot without lockdown=, and without Secure Boot, which sets it.";
     if (error == EPERM || error == EACCES) {
-      return "Run with CAP_SYS_ADMIN or in the group that sysctl kernel.privbox_group names,\n" +
-             std::string(kIndent, ' ') +
-             "with sysctl kernel.privbox_enabled=1 and no kernel lockdown.";
+      return "Set sysctl kernel.privbox_group to a group's number, and run in that group.\n" +
+             std::string(kIndent, ' ') + "For a service or a container, see docs/operating.md.";
     }
     if (error == ENOMEM)
       return "Raise the limits on memory and address space: a box reserves 256 MiB.";
-    return "Turn off what the reason names, and check that sysctl kernel.privbox_enabled is 1.";
+    return "Turn off what the reason names, or use another machine.";
   }
 
   void line(const std::string& name, const std::string& value) {

@@ -41,8 +41,10 @@ struct Support {
   bool smap = false;
   bool pku = false;
 
+  bool address_space = true;  // for what the runtime reserves; translated code needs it
+
   [[nodiscard]] bool offers_user_mode() const {
-    return bmi2 && xsave && glibc_recent && executable_memory;
+    return bmi2 && xsave && glibc_recent && executable_memory && address_space;
   }
   [[nodiscard]] bool offers_kernel_mode() const {
     return offers_user_mode() && abi_version == PRIVBOX_ABI_VERSION && create_error == 0;
@@ -86,6 +88,12 @@ inline bool probe_executable_memory() {
   const bool allowed = mprotect(page, PRIVBOX_PAGE, PROT_READ | PROT_EXEC) == 0;
   munmap(page, PRIVBOX_PAGE);
   return allowed;
+}
+
+inline bool probe_address_space() {
+  constexpr std::size_t kReserved = std::size_t{620} << 20;
+  void* room = mmap(nullptr, kReserved, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  return room != MAP_FAILED && munmap(room, kReserved) == 0;
 }
 
 struct CreateProbe {
@@ -140,6 +148,7 @@ inline Support probe_support() {
   support.glibc_version = gnu_get_libc_version();
   support.glibc_recent = detail::is_recent_glibc(support.glibc_version);
   support.executable_memory = detail::probe_executable_memory();
+  support.address_space = detail::probe_address_space();
   if (const long version = syscall(SYS_arch_prctl, ARCH_PRIVBOX_VERSION, 0); version > 0) {
     support.abi_version = version;
     detail::probe_create(support);

@@ -8,9 +8,9 @@ programs=(src/redis-server)
 
 configure_server() { :; }
 
-# Debian's source works with the system's jemalloc only. The suite's modules
-# come last, since the first make in src/ removes them.
+# Debian's source works with the system's jemalloc only, and its unit waits for
+# sd_notify. The suite's modules come last, since the first make in src/ removes them.
 make_server() {
-  make -C src BUILD_TLS=yes USE_SYSTEM_JEMALLOC=yes USE_SYSTEMD=no DEBUG= PYTHON= "$@" &&
+  make -C src BUILD_TLS=yes USE_SYSTEM_JEMALLOC=yes USE_SYSTEMD=yes DEBUG= PYTHON= "$@" &&
     make -C tests/modules
 }

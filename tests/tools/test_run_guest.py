@@ -5,7 +5,7 @@ import unittest
 
 from run_support import SubjectTest, places
 
-from harness.common import built, guest_command, json_output, module_command
+from harness.common import built, guest_command, json_output, module_command, unpacked
 from harness.demo import LEAST_GATE_SHARE
 from harness.guest_counts import Counts
 from harness.launcher import boxed, output_of
@@ -20,6 +20,7 @@ class RunGuestTest(SubjectTest):
         self.assertGreaterEqual(counts.gate_calls, LEAST_GATE_SHARE * counts.system_calls)
 
     def test_nginx(self):
+        unpacked("nginx")
         self.check_gated("nginx", 1500)
 
     def test_sqlite(self):

@@ -29,6 +29,15 @@ def built(path: str) -> Path:
     return BUILD / path
 
 
+def unpacked(package: str) -> Path:
+    """The files of a Debian package. The guest has no network, so ask on the host first."""
+    command = [str(ROOT / "tools/lib/debian-unpack"), package]
+    result = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    if result.returncode != 0:
+        raise HarnessError(f"Debian's package {package} could not be fetched")
+    return Path(result.stdout.removesuffix("\n"))
+
+
 def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 

@@ -16,14 +16,16 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from .common import HarnessError, environment, run_main
+from .common import HarnessError, environment, run_main, unpacked
 from .guest_counts import Counts, open_system_call_counter
 from .launcher import Command, boxed
 from .servers import LOOPBACK, PATIENCE_SECONDS, free_port, run_client
 
 PAGE = b"<p>served from a box</p>\n" * 20
 NGINX = """daemon off; worker_processes 1; pid nginx.pid; events {{}}
-http {{ access_log access.log; server {{ listen {address}; root .; }} }}
+http {{ access_log access.log; server {{ listen {address}; root .; }}
+client_body_temp_path tmp; proxy_temp_path tmp; fastcgi_temp_path tmp;
+uwsgi_temp_path tmp; scgi_temp_path tmp; }}
 """
 
 
@@ -89,7 +91,8 @@ def count_nginx(directory: Path, requests: int) -> Counts:
             served += int(found[1])
         return served
 
-    command: Command = ["/usr/sbin/nginx", "-p", directory, "-c", "nginx.conf", "-e", "stderr"]
+    nginx = unpacked("nginx") / "usr/sbin/nginx"
+    command: Command = [nginx, "-p", directory, "-c", "nginx.conf", "-e", "stderr"]
     with started(command, directory) as master:
         deadline = time.monotonic() + PATIENCE_SECONDS
         while not (directory / "nginx.pid").exists():
