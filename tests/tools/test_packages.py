@@ -20,6 +20,7 @@ class PackagesTest(unittest.TestCase):
         self.fake("dpkg-query", "echo 'make installed'; echo 'bison config-files'; exit 1")
         self.fake("apt-get", 'echo "apt-get $*" >>"$PATH/calls"')
         self.fake("id", "echo 0")
+        self.fake("cat", "echo VERSION_CODENAME=bookworm")
 
     def fake(self, name, body):
         (self.bin / name).write_text(f"#!/bin/sh\n{body}\n")
@@ -61,6 +62,31 @@ class PackagesTest(unittest.TestCase):
         self.assertEqual(self.run_packages("flex").returncode, 0)
         self.fake("apt-get", "exit 100")
         self.assertEqual(self.run_packages("flex").returncode, 100)
+
+    def test_names_the_packages_that_another_distributions_apt_lacks(self):
+        self.fake("cat", "echo VERSION_CODENAME=noble")
+        self.fake("apt-get", "exit 100")
+        result = self.run_packages("make", "linux-source-6.12")
+        self.assertEqual(result.returncode, 0)
+        self.assertRegex(result.stderr, "not Debian 12.*\n  linux-source-6.12\n")
+
+    def test_finishes_an_interrupted_installation(self):
+        self.fake("dpkg", 'echo "dpkg $*" >"$PATH/repaired"')
+        self.fake("apt-get", 'case "$*" in *install*) test -e "$PATH/repaired" ;; esac')
+        self.assertEqual(self.run_packages("flex").returncode, 0)
+        self.assertEqual((self.bin / "repaired").read_text(), "dpkg --configure --pending\n")
+
+    def test_adds_the_security_suite_only_where_it_is_missing(self):
+        self.fake("mktemp", 'echo "$PATH/sources"')
+        self.fake("rm", ":")
+        for suite, added in (("bookworm-security", False), ("bookworm-updates", True)):
+            targets = f"printf 'file:/mirror/debian/ %s\\n' bookworm {suite}"
+            record = 'echo "$*" >"$PATH/calls"'
+            self.fake("apt-get", f'case "$1" in indextargets) {targets} ;; *) {record} ;; esac')
+            self.assertEqual(self.run_packages("flex").returncode, 0)
+            self.assertEqual("SourceList=" in self.calls.read_text(), added)
+        line = "\ndeb file:/mirror/debian-security bookworm-security main\n"
+        self.assertIn(line, (self.bin / "sources").read_text())
 
     def test_refuses_what_is_no_package_name(self):
         for name in ("--purge", "a b", "flex*", "./flex.deb"):

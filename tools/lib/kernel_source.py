@@ -39,6 +39,8 @@ def source_key() -> str:
     """The end of an xz file holds a checksum and the size of every block."""
     if not TARBALL.exists():
         install_packages(PACKAGE)
+    if not TARBALL.exists():
+        raise ToolError(f"{TARBALL} is missing. Take it from Debian 12's package {PACKAGE}")
     size = TARBALL.stat().st_size
     with TARBALL.open("rb") as tarball:
         tarball.seek(max(0, size - 65536))
