@@ -1,14 +1,21 @@
 # SPDX-License-Identifier: MIT
-# Finds what the library links, and names the package of whatever is missing.
+# Finds what the library links. PRIVBOX_MISSING then names the packages of whatever is not there.
 set(PRIVBOX_DEPENDENCIES)
+set(PRIVBOX_MISSING)
+
+macro(privbox_require_header name header package)
+  find_path(PRIVBOX_${name}_INCLUDE ${header})
+  if(NOT PRIVBOX_${name}_INCLUDE)
+    string(APPEND PRIVBOX_MISSING "Privbox needs ${name}. On Debian: apt-get install ${package}\n")
+  endif()
+endmacro()
 
 macro(privbox_require name header library package)
   find_path(PRIVBOX_${name}_INCLUDE ${header})
   find_library(PRIVBOX_${name}_LIBRARY ${library})
   if(NOT PRIVBOX_${name}_INCLUDE OR NOT PRIVBOX_${name}_LIBRARY)
-    message(FATAL_ERROR "Privbox needs ${name}. On Debian: apt-get install ${package}")
-  endif()
-  if(NOT TARGET privbox::${name})
+    string(APPEND PRIVBOX_MISSING "Privbox needs ${name}. On Debian: apt-get install ${package}\n")
+  elseif(NOT TARGET privbox::${name})
     add_library(privbox::${name} UNKNOWN IMPORTED GLOBAL)
     set_target_properties(privbox::${name} PROPERTIES
       IMPORTED_LOCATION ${PRIVBOX_${name}_LIBRARY}
@@ -18,5 +25,6 @@ macro(privbox_require name header library package)
 endmacro()
 
 privbox_require(asmjit asmjit/x86.h asmjit libasmjit-dev)
-privbox_require(Zydis Zydis/Zydis.h Zydis "libzydis-dev libzycore-dev")
+privbox_require(Zydis Zydis/Zydis.h Zydis libzydis-dev)
+privbox_require_header(Zycore Zycore/Types.h libzycore-dev)
 privbox_require(Boost.Context boost/context/stack_context.hpp boost_context libboost-context-dev)

@@ -11,10 +11,30 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(CMAKE_ARCHIVE_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
-add_compile_options(-Wall -Wextra -Wshadow -Werror)
+option(BUILD_TESTING "Build the tests, the examples and the benchmarks too" ON)
 
-enable_testing()
-find_package(GTest REQUIRED)
+macro(privbox_find name package)
+  find_package(${name} QUIET)
+  if(NOT ${name}_FOUND)
+    message(FATAL_ERROR "Privbox needs ${name}. On Debian: apt-get install ${package}")
+  endif()
+endmacro()
+
+# For the command line.
+privbox_find(CLI11 libcli11-dev)
+privbox_find(PkgConfig pkg-config)
+pkg_check_modules(libdw QUIET libdw libelf)
+if(NOT libdw_FOUND)
+  message(FATAL_ERROR "Privbox needs libdw. On Debian: apt-get install libdw-dev")
+endif()
+
+add_compile_options(-Wall -Wextra -Wshadow)
+if(BUILD_TESTING)
+  add_compile_options(-Werror)
+  enable_testing()
+  privbox_find(GTest "libgtest-dev libgmock-dev")
+  privbox_find(benchmark libbenchmark-dev)
+endif()
 
 # privbox_guest_test(NAME COMMAND...) runs the command in the guest, with PTI on and off.
 function(privbox_guest_test name)

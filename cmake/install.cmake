@@ -27,3 +27,20 @@ install(FILES cmake/privbox-config.cmake cmake/dependencies.cmake
 file(RELATIVE_PATH PRIVBOX_PC_TO_PREFIX /${CMAKE_INSTALL_LIBDIR}/pkgconfig /)
 configure_file(cmake/privbox.pc.in privbox.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/privbox.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+
+install(DIRECTORY deploy/ DESTINATION ${CMAKE_INSTALL_DATADIR}/privbox)
+
+# `cpack` puts the same files in a .deb.
+set(CPACK_GENERATOR DEB)
+set(CPACK_SOURCE_GENERATOR "")
+set(CPACK_PACKAGE_CONTACT Privbox)
+set(CPACK_PACKAGE_DIRECTORY ${PROJECT_BINARY_DIR})
+set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "Run a function verified and sandboxed in ring 0")
+set(CPACK_DEBIAN_PACKAGE_DESCRIPTION
+  "The headers, the static libraries and the privbox command. Programs that use them run
+natively on a kernel without the Privbox patch.")
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION libdevel)
+set(CPACK_DEBIAN_PACKAGE_DEPENDS "libasmjit-dev, libboost-context-dev, libzycore-dev, libzydis-dev")
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+include(CPack)

@@ -4,3 +4,12 @@ target_link_libraries(example-hello PRIVATE privbox::privbox)
 add_subdirectory(vault)
 add_executable(example-domain domain.cpp)
 target_link_libraries(example-domain PRIVATE privbox::compiled)
+
+add_executable(example-echo echo.cpp)
+target_link_libraries(example-echo PRIVATE privbox::compiled)
+
+add_executable(example-echo-c echo.c)
+target_link_libraries(example-echo-c PRIVATE privbox::c)
+
+add_executable(example-asio asio.cpp)
+target_link_libraries(example-asio PRIVATE privbox::compiled)
