@@ -102,7 +102,7 @@ struct privbox_vault_status {
 	__u32 threads;		/* that hold a room */
 	__u32 fault_vector;	/* when wiped: the CPU's exception number, */
 	__u32 fault_offset;	/* the instruction's place in the window, */
-	__u32 fault_error;	/* and EFAULT, or ENOMEM if no page could be had */
+	__u32 fault_error;	/* and EFAULT; ENOMEM for want of a page; EINTR if killed */
 };
 #endif /* __ASSEMBLY__ */
 

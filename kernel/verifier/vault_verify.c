@@ -80,6 +80,7 @@ PRIVBOX_LOCAL const char *privbox_vault_read_unit(const struct privbox_vault_cod
 	struct privbox_insn insn;
 	__u32 skip = 0;
 
+	(void)privbox_registers;	/* no rule here asks which registers are written */
 	unit->branch = 0;
 	unit->falls_through = 0;
 	if (VAULT_MATCHES(code, at, privbox_vault_dispatch)) {

@@ -1,0 +1,43 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+/* The vault's hooks in entry_64.S, which includes this file. */
+#include "layout.h"
+
+/* asm-offsets.c has the box's pointer. thread.c asserts that the vault's is next. */
+#define TASK_vault (TASK_privbox + 8)
+
+/* The call gate takes its stack from sp2. */
+#ifdef CONFIG_PRIVBOX_VAULT
+#define TSS_scratch TSS_sp1
+#else
+#define TSS_scratch TSS_sp2
+#endif
+
+/* Before any handler sees pt_regs: is it ring 2's? Its exceptions go to no other handler. */
+.macro VAULT_ENTRY vector
+#ifdef CONFIG_PRIVBOX_VAULT
+	cmpw	$VAULT_CS, CS(%rsp)
+	jne	.Lnot_a_vault_\@
+	movq	%rsp, %rdi
+	.if \vector < FIRST_EXTERNAL_VECTOR && \vector != X86_TRAP_MC
+	movl	$\vector, %esi
+	call	vault_exception
+	jmp	error_return
+	.else
+	call	vault_suspend
+	.endif
+.Lnot_a_vault_\@:
+#endif
+.endm
+
+/* On the IRET path to ring 3, after all exit work and before a box may claim the thread. */
+.macro VAULT_RETURN_TO_USERMODE
+#ifdef CONFIG_PRIVBOX_VAULT
+	movq	PER_CPU_VAR(pcpu_hot + X86_current_task), %rsi
+	cmpq	$0, TASK_vault(%rsi)
+	je	.Lno_vault_\@
+	movq	TASK_vault(%rsi), %rsi
+	movq	%rsp, %rdi
+	call	vault_resume
+.Lno_vault_\@:
+#endif
+.endm
