@@ -15,15 +15,27 @@ namespace {
 constexpr int call_batch = 200 * ring_batch;
 constexpr int socket_batch = 20 * ring_batch;
 constexpr int database_batch = 200;
+constexpr int rare_batch = 100;
 
 enum class Side { stock, boxed, io_uring };
 
 void transfer(SocketPair* pair, int count) { pair->transfer(count); }
 void update_and_select(Database* database, int count) { database->update_and_select(count); }
 
+// Code that is not optimised yet leaves the box at least once in so many `batches`.
+template <typename Run>
+void warm_up(int batches, Run run_batch) {
+  for (int tries = 0; tries < 100; ++tries) {
+    const auto before = privbox::stats().side_exits;
+    for (int batch = 0; batch < batches; ++batch) run_batch();
+    if (privbox::stats().side_exits == before) return;
+  }
+}
+
 template <typename Run>
 void measure(benchmark::State& state, Side side, int batch, Run run) {
-  run(batch);  // late translation and first faults
+  const int batches = batch == call_batch ? 4 : batch == socket_batch ? 20 : 1;
+  warm_up(side == Side::boxed ? batches : 1, [&] { run(batch); });
   const HardwareCounters counters(std::array<pid_t, 1>{0});
   const auto before = privbox::stats();
   while (state.KeepRunningBatch(batch)) run(batch);
@@ -54,6 +66,12 @@ void bench_getppid(benchmark::State& state, Side side) {
   } else {
     measure(state, side, call_batch, null_calls);
   }
+}
+
+// For mode auto, which is to send this out of the box.
+void bench_rare_calls(benchmark::State& state, Side side) {
+  const auto run = side == Side::boxed ? privbox::boxed<rare_calls> : rare_calls;
+  while (state.KeepRunningBatch(rare_batch)) run(rare_batch);
 }
 
 void bench_read_write(benchmark::State& state, Side side) {
@@ -104,7 +122,9 @@ int main(int argc, char** argv) {
   for (const Side side : {Side::stock, Side::boxed, Side::io_uring}) {
     bench::add("getppid", side, bench::bench_getppid);
     bench::add("read_write", side, bench::bench_read_write)->Arg(4)->Arg(64)->Arg(1024);
-    if (side != Side::io_uring) bench::add("sqlite", side, bench::bench_sqlite);
+    if (side == Side::io_uring) continue;
+    bench::add("sqlite", side, bench::bench_sqlite);
+    bench::add("rare_calls", side, bench::bench_rare_calls);
   }
   benchmark::RunSpecifiedBenchmarks();
   benchmark::Shutdown();

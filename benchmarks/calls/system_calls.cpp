@@ -12,6 +12,14 @@ void known_loop(int count) {
   asm volatile("1: dec %0; jnz 1b" : "+r"(turns) : : "cc");
 }
 
+void rare_calls(int count) {
+  static std::array<unsigned char, 65536> bytes;
+  for (int i = 0; i < count; ++i) {
+    unsigned hash = getppid();
+    for (unsigned char& byte : bytes) byte = hash = hash * 31 + bytes[hash % bytes.size()];
+  }
+}
+
 void null_calls(int count) {
   for (int i = 0; i < count; ++i) getppid();
 }

@@ -22,6 +22,9 @@ inline constexpr int known_loop_instructions = 1000;
 // An operation is known_loop_instructions long, to check a clock that counts instructions.
 void known_loop(int count);
 
+// An operation hashes 64 KiB, and makes one system call.
+void rare_calls(int count);
+
 void null_calls(int count);
 void null_requests(Ring& ring, int count);
 

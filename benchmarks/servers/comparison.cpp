@@ -34,12 +34,13 @@ class Contender {
       : name_(side.name),
         slice_(workload.slice),
         samples_user_time_(settings.mode == "user"),
-        server_(side.command, name_ == "boxed" ? settings.mode : "off", workload.transport),
+        server_(side.command, side.boxing, workload.transport),
         client_(server_.connect(workload.connections), workload.protocol),
         cold_(client_.run(std::numeric_limits<size_t>::max(), Clock::now() + settings.cold)),
         threads_(server_.loop_threads()),
         user_time_(server_.pid(), threads_) {
-    client_.run(slice_);
+    constexpr size_t slices_to_optimise = 8;
+    client_.run(slices_to_optimise * slice_);
   }
 
   void run_round() {

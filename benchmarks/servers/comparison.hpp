@@ -16,6 +16,7 @@ struct Workload {
   struct Side {
     std::string name;
     std::vector<std::string> command;
+    Boxing boxing{};
   };
 
   std::string name;

@@ -19,17 +19,24 @@ constexpr const char* usage =
     "  --rounds   slices for each side (default 600)\n"
     "  --cold_ms  length of the first, cold load (default 1000)\n";
 
-std::vector<Workload::Side> stock_and_boxed(const std::string& program,
-                                            const std::vector<std::string>& arguments) {
+// The other two are the Privbox paper's lesser levels of instrumentation, which no kernel accepts.
+std::vector<Workload::Side> server_sides(const std::string& program,
+                                         const std::vector<std::string>& arguments,
+                                         const Settings& settings) {
+  const std::string patched = program + "-privbox";
   std::vector<Workload::Side> sides{{"stock", {program + "-stock"}},
-                                    {"boxed", {program + "-privbox"}}};
+                                    {"boxed", {patched}, {settings.mode}}};
+  if (settings.mode == "user") {
+    sides.push_back({"spap", {patched}, {"user", "control"}});
+    sides.push_back({"none", {patched}});
+  }
   for (auto& side : sides) {
     side.command.insert(side.command.end(), arguments.begin(), arguments.end());
   }
   return sides;
 }
 
-Workload io_server(int compute_us, size_t chunk) {
+Workload io_server(int compute_us, size_t chunk, const Settings& settings) {
   const std::string compute = std::to_string(compute_us);
   const std::string bytes = std::to_string(chunk);
   Workload workload{"io_server/compute_us:" + compute + "/bytes:" + bytes,
@@ -41,22 +48,24 @@ Workload io_server(int compute_us, size_t chunk) {
   for (const char* side : {"stock", "boxed", "io_uring"}) {
     workload.sides.push_back({side, {"bench-io-server", side, "ADDRESS", compute, bytes}});
   }
+  workload.sides[1].boxing.mode = settings.mode;
   return workload;
 }
 
-std::vector<Workload> workloads() {
+std::vector<Workload> workloads(const Settings& settings) {
   // Only root is asked for a user. Staying root keeps the signal that ends the child with us.
   const std::vector<std::string> memcached{"-l", "127.0.0.1", "-p", "ADDRESS", "-U",
                                            "0",  "-t",        "1",  "-u",      "root"};
   const std::vector<std::string> redis{"--bind", "127.0.0.1", "--port", "ADDRESS", "--save", ""};
   std::vector<Workload> all{
-      {"memcached", stock_and_boxed("memcached", memcached), Transport::tcp, memcached_exchange, 50,
+      {"memcached", server_sides("memcached", memcached, settings), Transport::tcp,
+       memcached_exchange, 50, 2000},
+      {"redis", server_sides("redis-server", redis, settings), Transport::tcp, redis_exchange, 50,
        2000},
-      {"redis", stock_and_boxed("redis-server", redis), Transport::tcp, redis_exchange, 50, 2000},
   };
   for (const int compute_us : {1, 5, 10}) {
     for (size_t chunk = 4; chunk <= io_message_size; chunk *= 4) {
-      all.push_back(io_server(compute_us, chunk));
+      all.push_back(io_server(compute_us, chunk, settings));
     }
   }
   return all;
@@ -96,7 +105,7 @@ int run(int argc, char** argv) {
   ServerProcess::reserve_cpus();
 
   int status = 0;
-  for (const Workload& workload : workloads()) {
+  for (const Workload& workload : workloads(settings)) {
     const auto function = [workload, &settings, &status](benchmark::State& state) {
       try {
         compare(state, workload, settings);

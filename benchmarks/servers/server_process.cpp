@@ -33,7 +33,7 @@ bool has_ended(pid_t pid) {
   return info.si_pid != 0;
 }
 
-[[noreturn]] void execute(std::vector<std::string>& command, const std::string& mode,
+[[noreturn]] void execute(std::vector<std::string>& command, const Boxing& boxing,
                           const std::string& directory) {
   std::vector<char*> arguments;
   arguments.reserve(command.size() + 1);
@@ -41,7 +41,8 @@ bool has_ended(pid_t pid) {
   arguments.push_back(nullptr);
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (CPU_COUNT(&server_cpus) != 0) sched_setaffinity(0, sizeof server_cpus, &server_cpus);
-  setenv("PRIVBOX_MODE", mode.c_str(), 1);
+  setenv("PRIVBOX_MODE", boxing.mode.c_str(), 1);
+  setenv("PRIVBOX_GUARDS", boxing.guards.c_str(), 1);
   dup2(open("/dev/null", O_WRONLY | O_CLOEXEC), STDOUT_FILENO);
   if (chdir(directory.c_str()) == 0) execv(arguments[0], arguments.data());
   std::perror(arguments[0]);
@@ -62,7 +63,7 @@ void ServerProcess::reserve_cpus() {
   check(sched_setaffinity(0, sizeof allowed, &allowed), "sched_setaffinity");
 }
 
-ServerProcess::ServerProcess(std::vector<std::string> command, const std::string& mode,
+ServerProcess::ServerProcess(std::vector<std::string> command, const Boxing& boxing,
                              Transport transport)
     : directory_("/tmp/privbox-bench-XXXXXX") {
   command[0] = fs::read_symlink("/proc/self/exe").replace_filename(command[0]);
@@ -70,7 +71,7 @@ ServerProcess::ServerProcess(std::vector<std::string> command, const std::string
   check(mkdtemp(directory_.data()) != nullptr ? 0 : -1, "mkdtemp");
   std::ranges::replace(command, std::string("ADDRESS"), choose_address(transport));
   pid_ = check(fork(), "fork");
-  if (pid_ == 0) execute(command, mode, directory_);
+  if (pid_ == 0) execute(command, boxing, directory_);
 }
 
 ServerProcess::~ServerProcess() {

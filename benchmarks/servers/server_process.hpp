@@ -15,12 +15,18 @@ namespace bench {
 // Where a server is to listen: a free loopback port, or a Unix socket in its directory.
 enum class Transport { tcp, unix_socket };
 
+// The values of PRIVBOX_MODE and PRIVBOX_GUARDS.
+struct Boxing {
+  std::string mode = "off";
+  std::string guards = "full";
+};
+
 // A server that runs as a child, in a scratch directory, and ends with its owner.
 class ServerProcess {
  public:
   // The word ADDRESS in the command stands for the port or the path. A program's name is
   // looked up beside this one.
-  ServerProcess(std::vector<std::string> command, const std::string& mode, Transport transport);
+  ServerProcess(std::vector<std::string> command, const Boxing& boxing, Transport transport);
   ServerProcess(const ServerProcess&) = delete;
   ServerProcess& operator=(const ServerProcess&) = delete;
   ~ServerProcess();

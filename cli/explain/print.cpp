@@ -2,6 +2,7 @@
 #include "print.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <iomanip>
 #include <set>
 #include <utility>
@@ -17,6 +18,18 @@ namespace privbox::cli {
 namespace {
 
 using std::setw;
+
+// Cuts the program's own function out of the name of the library's template around it.
+std::string tagged_name(const std::string& name) {
+  for (const auto& [before, after] :
+       {std::pair("TaggedFunction<", ">::call("), std::pair("privbox::invoke<", ">(")}) {
+    const std::size_t found = name.find(before);
+    if (found == std::string::npos) continue;
+    const std::size_t start = found + std::strlen(before);
+    return name.substr(start, name.find(after, start) - start);
+  }
+  return name;
+}
 
 class Printer {
  public:
@@ -98,7 +111,7 @@ class Printer {
       print_sizes(weighing.saved_ns / 1000, weighing.spent_ns / 1000);
       out_ << (weighing.rests == 0 ? "kept in the box"
                                    : "sent out " + counted(weighing.rests, "time"))
-           << ": " << code_.describe(weighing.site) << '\n';
+           << ": " << tagged_name(code_.describe(weighing.site)) << '\n';
     }
   }
 

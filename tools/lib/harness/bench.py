@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from . import bench_report, bench_runs, projection
+from .bench_programs import measure_programs
 from .bench_runs import Results, calls_command, servers_command
 from .common import BUILD, HarnessError, run_main, say
 from .demo import describe_cpu
@@ -19,7 +20,8 @@ from .measure import footprint
 from .servers import SERVERS
 
 IN_PROCESS = ("getppid", "read_write", "sqlite")
-WORKLOADS = (*IN_PROCESS, "io_server", *SERVERS)
+SERVED = ("io_server", *SERVERS)
+WORKLOADS = (*IN_PROCESS, *SERVED, "programs", "auto")
 KNOWN_LOOP_INSTRUCTIONS = 1000
 
 
@@ -42,7 +44,7 @@ class Plan:
         self.context = self.context or report["context"]
         results = bench_runs.reduce_calls(report)
         for name in self.workloads:
-            if name in IN_PROCESS:
+            if name not in SERVED:
                 continue
             say(f"    {label}: {name}")
             pattern = "^io_server/compute_us:1/" if counting and name == "io_server" else f"^{name}"
@@ -99,6 +101,10 @@ def sides_of(
         "stock": projection.Side(stock_ns, calls),
         "boxed": projection.Side(stock_ns + sandbox_ns, calls, gate_calls),
     }
+    if "spap" in times:
+        spap_ns = max(times["spap"][figure] - times["stock"][figure], 0)
+        sides["spap"] = projection.Side(stock_ns + spap_ns, calls, gate_calls)
+        sides["none"] = projection.Side(stock_ns, calls, gate_calls)
     if "io_uring" in times and "io_uring" in counts:
         ring_calls = bench_report.crossings("io_uring", counts)
         sides["io_uring"] = projection.Side(times["io_uring"]["cpu_ns"] - compute_ns, ring_calls)
@@ -125,11 +131,18 @@ def collect(plan: Plan, use_guest: bool) -> dict[str, Any]:
     results["footprint"] = {
         name: footprint(name, starts) for name in SERVERS if name in plan.workloads
     }
+    if "programs" in plan.workloads:
+        results["programs"] = measure_programs(1 if plan.quick else 3)
     if use_guest:
         results["emulated"] = plan.run("emulated", "kernel", ["--icount", "--pti", "on"])
         check_instruction_clock(results["emulated"])
         ghz = plan.context["mhz_per_cpu"] / 1000
         results["projected"] = project(results["measured"], results["emulated"], ghz)
+    if use_guest and "auto" in plan.workloads:
+        say("    emulated: auto")
+        command = calls_command("auto", "^rare_calls/", 1, 0.5)
+        report = bench_runs.run(command, ["--icount"], plan.output / "emulated-auto.json")
+        results["auto"] = bench_runs.reduce_calls(report)
     if host_offers_ring_0():
         results["direct"] = plan.run("direct", "kernel", None)
     elif use_guest and has_hardware_virtualization():

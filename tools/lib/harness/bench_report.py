@@ -2,6 +2,7 @@
 """Prints the results of tools/bench as tables."""
 
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from .bench_runs import Figures, Results
 from .common import print_table
 
 SIDES = ("stock", "boxed", "io_uring")
+LEVELS = ("none", "spap", "boxed")
 RING_BATCH = 32
 
 
@@ -55,6 +57,29 @@ def print_user_time(results: Results) -> None:
             rows.append([name, *times, f"{ratio:.3f} ± {error:.3f}", share])
     header = ["stock", "boxed", "boxed/stock", "in translated code"]
     table("Measured: user time per request, in ns", header, rows)
+
+
+def print_levels(title: str, results: Results, figure: str) -> None:
+    """The Privbox paper's levels of instrumentation."""
+    ratios = {
+        name: {
+            level: sides[level][figure] / sides["stock"][figure]
+            for level in LEVELS
+            if level in sides
+        }
+        for name, sides in results.items()
+        if "spap" in sides and sides["stock"].get(figure)
+    }
+    if len(ratios) > 2:
+        ratios["geometric mean"] = {
+            level: statistics.geometric_mean(row[level] for row in ratios.values())
+            for level in LEVELS[1:]
+        }
+    rows = [
+        [name, *(f"{row[level]:.3f}" if level in row else "-" for level in LEVELS)]
+        for name, row in ratios.items()
+    ]
+    table(title, ["none", "control only (SPAP)", "full"], rows)
 
 
 def print_latency(title: str, results: Results) -> None:
@@ -104,6 +129,7 @@ def print_crossings(emulated: Results) -> None:
 
 def print_projection(projected: dict[str, Any]) -> None:
     columns = [(side, cost) for cost in ("this CPU", "1,000 ns") for side in SIDES[1:]]
+    columns += [(level, "1,000 ns") for level in LEVELS[:2]]
     rows = [
         [name, *(f"{sides[side][cost]:.3f}" if side in sides else "-" for side, cost in columns)]
         for name, sides in projected["speedups"].items()
@@ -122,6 +148,9 @@ def print_report(results: dict[str, Any]) -> None:
     print(f"Hardware counters: {machine['counters']}")
     print_costs("Measured: CPU time per operation, in ns; boxed is mode user", results["measured"])
     print_user_time(results["measured"])
+    print_levels("Measured: user time over stock, by guards", results["measured"], "user_ns")
+    title = "Measured: CPU time under `privbox run --all` over native, by guards"
+    print_levels(title, results.get("programs", {}), "cpu_ns")
     print_counters(results["measured"])
     print_latency("Measured: latency", results["measured"])
     print_footprint(results["footprint"])
@@ -129,6 +158,7 @@ def print_report(results: dict[str, Any]) -> None:
         print_costs("Emulated: guest instructions per operation, PTI on", results["emulated"])
         print_crossings(results["emulated"])
         print_projection(results["projected"])
+    print_costs("Emulated: guest instructions per operation in mode auto", results.get("auto", {}))
     if "direct" in results:
         print_costs("Measured in ring 0: CPU time per operation, in ns", results["direct"])
         print_latency("Measured in ring 0: latency", results["direct"])
