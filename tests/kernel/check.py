@@ -60,6 +60,8 @@ def fuzz(options):
             run = [guest.BIN / "kernel_fuzz_run", image.with_name("System.map")]
             # The stress run has five-level paging.
             machine = [*([] if options.quick else DEBUG), "--append", "no5lvl", "--cpus", "1"]
+            if options.no_mitigations:
+                machine += ["--pti", "off", "--append", "mitigations=off"]
             command = [guest.VM, *machine, "--", *run]
             status = subprocess.run(command, stdin=cases.stdout, check=False).returncode
     return status or cases.returncode
@@ -98,6 +100,7 @@ def main():
     command.add_argument("--images", type=int, default=100_000)
     command.add_argument("--seed", type=int, default=1)
     command.add_argument("--quick", **quick)
+    command.add_argument("--no-mitigations", action="store_true", help="no PTI; faster")
     command.add_argument("file", nargs="*", help="more real images, saved with PRIVBOX_IMAGE")
     command.set_defaults(run=fuzz)
 
