@@ -2,17 +2,15 @@
 // The state of a process that boxes: its box and its threads, across side exits and forks.
 #pragma once
 
-#include <asm/prctl.h>
 #include <pthread.h>
 
 #include <mutex>
 
 #include "../base/markers.hpp"
 #include "box.hpp"
-#include "exit_log.hpp"
 #include "lock.hpp"
 #include "perf_map.hpp"
-#include "returns.hpp"
+#include "side_exits.hpp"
 #include "threads.hpp"
 
 namespace privbox::jit {
@@ -59,13 +57,15 @@ class Runtime {
       const SignalsBlocked blocked;
       if (change([this] { return admit_thread(); })) return 0;
     }
-    if (debugger::is_attached() && with_box([this](Box&) { return heed_breakpoints(); })) return 0;
+    if (debugger::is_attached() &&
+        with_box([this](Box& box) { return exits_.heed_breakpoints(box); }))
+      return 0;
     return box_->address(box_->doors().enter);
   }
 
   // Whether mode `auto` lets the function at `site` in. The thread must have had its entrance().
   bool admits(u64 site) const {
-    return !weighs() || Thread::current()->ledger.admits(site, prices_);
+    return !prices_ || Thread::current()->ledger.admits(site, *prices_);
   }
 
   // Needs the lock.
@@ -83,7 +83,7 @@ class Runtime {
   auto inspect(Action action) {
     const SignalsBlocked blocked;
     const std::lock_guard locked(own_->lock);
-    return action(std::as_const(*box_), std::as_const(exits_));
+    return action(std::as_const(*box_), exits_.log());
   }
 
   // Allocates, and so takes no lock: a line that another thread adds meanwhile may be lost.
@@ -116,11 +116,6 @@ class Runtime {
     box_ = box;
     debugger::announce(box->twin());
     return {};
-  }
-
-  Failure heed_breakpoints() {
-    const bool changed = breakpoints_.has_new_ones(box_->twin(), box_->code());
-    return changed ? box_->forget_translations() : Failure{};
   }
 
   template <class Action>
@@ -169,8 +164,7 @@ class Runtime {
   // verifying it all again.
   Failure take_over() {
     new (&threads_) Threads;
-    new (&exits_) ExitLog;
-    new (&breakpoints_) debugger::Breakpoints;
+    new (&exits_) SideExits(&own_->generation, prices_);
     new (&perf_map_) PerfMap;
     const bool reusable = !changing_ && box_->mode() == Mode::user;
     const Failure failure = reusable ? Failure{} : open_box(box_->mode());
@@ -210,7 +204,7 @@ class Runtime {
     u64 door = 0;
     runtime.change([&] {
       runtime.admit_thread();
-      return runtime.handle(exit, door);
+      return runtime.exits_.handle(*runtime.box_, exit, door);
     });
     if (door != 0) return door;
     context.inside = false;
@@ -218,92 +212,19 @@ class Runtime {
     return runtime.box_->address(runtime.box_->doors().go_native);
   }
 
-  // Leaves `door` at 0 if the thread is to stay out of the box.
-  Failure handle(Exit exit, u64& door) {
-    const u64 pc = context.homes.pc;
-    if (exit == Exit::untranslated && box_->code().code_at(pc).empty()) exit = Exit::foreign;
-    if (exit != Exit::forked && exit != Exit::refused && exit != Exit::debugger) {
-      ++context.side_exits;
-      exits_.add(pc, exit);
-    }
-    Failure failure;
-    switch (exit) {
-      case Exit::foreign: arrange_return(); return {};
-      case Exit::untranslated: failure = box_->translate(pc, Box::kLazy); break;
-      case Exit::flags: failure = box_->keep_flags_across_calls(); break;
-      case Exit::relink:
-        if (weigh_ticks(pc, failure) == Verdict::rests) return {};
-        break;
-      case Exit::forked: break;
-      case Exit::debugger: failure = heed_breakpoints(); break;
-      case Exit::refused:
-        if (static_cast<i64>(context.homes.regs[rsp]) < 0) return {};
-        // ENOENT is the first invoke after a fork, which change() has just made good.
-        if (static_cast<i64>(context.target) == -ENOENT && refused_in_ != generations_) {
-          refused_in_ = generations_;
-          break;
-        }
-        return fail(static_cast<i64>(context.target), "the kernel refused to enter the box (%s)",
-                    error_text(static_cast<i64>(context.target)));
-      default:
-        // The debugger expects its breakpoint where it put it, and then steps through native code.
-        if (debugger::is_attached() && debugger::has_breakpoint(pc)) return {};
-        context.target = exit == Exit::system_call ? system_call_thunk() : box_->step_thunk(pc);
-        if (context.target != 0) door = box_->address(box_->doors().go_native);
-        return {};
-    }
-    if (!failure) door = box_->address(box_->doors().resume);
-    return failure;
-  }
-
-  // Code that loses is never optimised, so it goes on ticking and can be weighed again.
-  Verdict weigh_ticks(u64 pc, Failure& failure) {
-    Ledger& ledger = Thread::current()->ledger;
-    const Verdict verdict = weighs() ? ledger.judge(prices_) : Verdict::gains;
-    if (verdict == Verdict::gains) failure = box_->note_ticks(pc);
-    ledger.give_ticks(box_->ticks_per_exit());
-    return verdict;
-  }
-
-  // At the start of a function, the stack is aligned so, and its top is a translated return site.
-  void arrange_return() {
-    const u64 stack = context.homes.regs[rsp];
-    if (stack % 16 != 8 || context.homes.pc < kPage || !box_->is_return_site(peek<u64>(stack)))
-      return;
-    *pointer_to<u64>(stack) =
-        return_trampoline_for(peek<u64>(stack), box_->address(box_->doors().returned));
-  }
-
-  u64 system_call_thunk() {
-    const Homes& homes = context.homes;
-    switch (static_cast<i32>(homes.regs[rax])) {
-      case SYS_clone:
-      case SYS_clone3:
-      case SYS_fork:
-      case SYS_vfork: return box_->clone_thunk(homes.pc, &own_->generation);
-      case SYS_rt_sigreturn: return 0;
-      case SYS_arch_prctl:
-        if (static_cast<i32>(homes.regs[rdi]) == ARCH_SET_FS) return 0;
-        [[fallthrough]];
-      default: return box_->step_thunk(homes.pc);
-    }
-  }
-
   static inline std::atomic<Runtime*> instance_;
 
   Own* own_ = new (PagePool::take(kPage)) Own{};
   Tuning tuning_ = requested_tuning();
-  Prices prices_ = tuning_.weighs ? Prices::measure() : Prices{};
+  std::optional<Prices> prices_ = tuning_.weighs ? std::optional(Prices::measure()) : std::nullopt;
   Box* box_ = nullptr;
   Threads threads_;
-  ExitLog exits_;
-  debugger::Breakpoints breakpoints_;
+  SideExits exits_{&own_->generation, prices_};
   PerfMap perf_map_;
   bool wants_perf_map_ = PerfMap::is_wanted();
   pthread_key_t thread_key_{};
   i64 owner_pid_ = 0;
   u64 generations_ = 0;
-  u64 refused_in_ = 0;
   u32 inherited_code_end_ = PRIVBOX_CODE;
   std::atomic<bool> changing_ = false;
   std::atomic<bool> stopped_ = false;

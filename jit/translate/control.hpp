@@ -6,7 +6,7 @@
 #include "../discover/profile.hpp"
 #include "../discover/system_calls.hpp"
 #include "data.hpp"
-#include "routines.hpp"
+#include "detours.hpp"
 
 namespace privbox::jit {
 
@@ -18,14 +18,12 @@ class ControlTranslator {
  public:
   // With a profile, the code fills it in.
   ControlTranslator(const Region& region, Emitter& out, Guards& guards, DataTranslator& data,
-                    const Translations& known, const Routines& routines, const Options& options,
-                    Profile* profile)
+                    Detours& detours, const Options& options, Profile* profile)
       : region_(region),
         out_(out),
         guards_(guards),
         data_(data),
-        known_(known),
-        routines_(routines),
+        detours_(detours),
         profile_(profile),
         keep_flags_(options.flags_cross_calls),
         counts_system_calls_(options.counts_system_calls) {}
@@ -56,7 +54,7 @@ class ControlTranslator {
       case Kind::step:
       case Kind::stop:
         settle();
-        leave_to(instruction.exit, instruction.pc);
+        detours_.leave(instruction.exit, instruction.pc);
         break;
       default: return false;
     }
@@ -82,106 +80,20 @@ class ControlTranslator {
     return stack_deltas_[index] = guards_.stack_delta();
   }
 
-  // Where the flags are dead. A head has to be at a label, with the counter as its first code.
-  void count(u64 counter, u64 pc, Role role) {
-    out_->inc(memory(guards_.absolute(counter)));
-    if (role == Role::loop) out_.jump_if(kIfSign, shared_label(far_jumps_, pc));
-    if (role < Role::entrance) return;
-    out_->dec(memory(context_field(offsetof(Context, ticks_left)), 4));
-    out_.jump_if(kIfSign, detour(Exit::relink, pc));
-  }
-
-  // Writes the code that the main line branches out to, the likelier first.
-  void emit_detours() {
-    for (const Label landing : indirect_calls_) {
-      out_.mark(Mark::in_context(bit(rcx)));
-      out_.landing(landing);
-      out_.dispatch();
-    }
-    far_calls_.for_each([&](u64 pc, Label landing) {
-      out_.mark(Mark::boxed(pc));
-      out_.landing(landing);
-      if (const Translated* translated = known_.find(pc))
-        return out_.jump(Label::at(translated->label));
-      far_jump(pc);
-    });
-    far_jumps_.for_each([&](u64 pc, Label label) {
-      begin_detour(label, pc);
-      far_jump(pc);
-    });
-    for (const Detour& detour : detours_) {
-      begin_detour(detour.label, detour.pc);
-      // What a system call leaves in rcx.
-      if (detour.exit == Exit::untranslated) out_->mov(x86::rcx, detour.pc);
-      leave_to(detour.exit, detour.pc);
-    }
-    for (const FailedCheck& check : guards_.failed_checks()) {
-      begin_detour(check.label, check.pc);
-      guards_.move_stack(check.stack_delta);
-      settle();
-      leave_to(Exit::address, check.pc);
-    }
-  }
-
  private:
-  struct Detour {
-    Label label;
-    u64 pc;
-    Exit exit;
-  };
-
   void settle() { guards_.settle_stack(guards_.here()); }
 
   void settle_for(u32 index) { guards_.settle_stack(guards_.here(), stack_delta_at(index)); }
 
-  Label detour(Exit exit, u64 pc) {
-    return detours_.emplace_back(Detour{out_.new_label(), pc, exit}).label;
-  }
-
-  void begin_detour(Label label, u64 pc) {
-    out_.bind(label);
-    guards_.begin_label(0);
-    guards_.begin(pc, kStatusFlags);
-  }
-
-  Label shared_label(AddressMap<Label>& labels, u64 pc) {
-    if (const Label* label = labels.find(pc)) return *label;
-    return labels[pc] = out_.new_label();
-  }
-
   Label label_of(u32 index, u64 pc) {
-    if (index != kNoIndex) return body_label(index);
-    const Translated* translated = known_.find(pc);
-    return translated != nullptr ? Label::at(translated->label) : shared_label(far_jumps_, pc);
+    return index != kNoIndex ? body_label(index) : detours_.label_for(pc);
+  }
+  Label landing_of(const Instruction& call) {
+    if (call.target_index != kNoIndex) return landing_label(call.target_index);
+    return detours_.landing_for(call.target);
   }
   Label target_of(const Instruction& branch) {
     return label_of(branch.target_index, branch.target);
-  }
-
-  Label landing_of(const Instruction& call) {
-    if (call.target_index != kNoIndex) return landing_label(call.target_index);
-    const Translated* translated = known_.find(call.target);
-    if (translated != nullptr && translated->landing != 0) return Label::at(translated->landing);
-    return shared_label(far_calls_, call.target);
-  }
-
-  void leave_to(Exit exit, u64 pc) {
-    store_constant(kPcHome, pc, kScratch);
-    out_.jump(routines_.exit(exit));
-  }
-
-  void store_constant(const Address& to, u64 value, Reg through) {
-    if (value <= INT32_MAX) {
-      out_->mov(memory(to), value);
-    } else {
-      out_.constant(through, value);
-      out_->mov(memory(to), gp(through));
-    }
-  }
-
-  void far_jump(u64 pc) {
-    store_constant(kPcHome, pc, kScratch);
-    out_.jump(Label::at(routines_.jump));
   }
 
   void go_to_target(const Instruction& instruction) {
@@ -243,7 +155,7 @@ class ControlTranslator {
   }
 
   void store_return_address(const Instruction& call, Reg through) {
-    store_constant(guards_.stack(-8), call.next(), through);
+    out_.store_constant(guards_.stack(-8), call.next(), through);
     if (call.next() > INT32_MAX) guards_.clobbered(bit(through));
     guards_.note_access(guards_.stack(-8));
     guards_.move_stack(-8);
@@ -272,7 +184,7 @@ class ControlTranslator {
     }
     push_return_address(instruction, rcx, Mark::in_context(bit(rcx)));
     if (keep_flags_) return out_.dispatch();
-    out_.call(indirect_calls_.emplace_back(out_.new_label()));
+    out_.call(detours_.landing_for_dispatch());
     check_return(instruction);
   }
 
@@ -284,7 +196,7 @@ class ControlTranslator {
       out_.constant(kScratch, call.next());
       out_->cmp(memory(at(kStack, -8)), x86::r11);
     }
-    out_.jump_if(kIfNotEqual, Label::at(routines_.returned));
+    out_.jump_if(kIfNotEqual, detours_.wrong_return());
     guards_.forget();
   }
 
@@ -340,11 +252,11 @@ class ControlTranslator {
       }
       const u32 ordinary = out_.skip(Emitter::Skip::always);
       for (const u32 match : matches) out_.land(match);
-      out_.jump(detour(Exit::system_call, instruction.pc));
+      out_.jump(detours_.exit(Exit::system_call, instruction.pc));
       out_.land(ordinary);
     }
     if (counts_system_calls_) count_system_call(instruction.live_flags);
-    store_constant(kPcHome, instruction.pc, kScratch);
+    out_.store_constant(kPcHome, instruction.pc, kScratch);
     out_->mov(memory(home(rsp)), gp(kStack));
     out_->mov(x86::rcx, memory(home(r10)));
     out_->mov(x86::r11, memory(home(r9)));
@@ -355,7 +267,7 @@ class ControlTranslator {
     // A loop of direct branches would never notice that its code has changed.
     out_->mov(x86::ecx, memory(context_field(offsetof(Context, stale)), 4));
     const u32 current = out_.skip(Emitter::Skip::if_rcx_zero);
-    out_.jump(detour(Exit::untranslated, instruction.next()));
+    out_.jump(detours_.exit(Exit::untranslated, instruction.next()));
     out_.land(current);
     out_->mov(x86::rcx, instruction.next());
     guards_.forget();
@@ -365,16 +277,11 @@ class ControlTranslator {
   Emitter& out_;
   Guards& guards_;
   DataTranslator& data_;
-  const Translations& known_;
-  const Routines& routines_;
+  Detours& detours_;
   Profile* profile_;
   bool keep_flags_;
   bool counts_system_calls_;
   AddressMap<i32> stack_deltas_;
-  AddressMap<Label> far_jumps_;
-  AddressMap<Label> far_calls_;
-  Vector<Label> indirect_calls_ = vector_with_room<Label>(512);
-  Vector<Detour> detours_ = vector_with_room<Detour>(512);
 };
 
 }  // namespace privbox::jit

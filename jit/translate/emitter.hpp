@@ -114,6 +114,15 @@ class Emitter {
   // The sequences below are those of docs/sandbox.md, byte for byte.
   void constant(Reg reg, u64 value) { assembler_.long_().mov(gp(reg), value); }
 
+  void store_constant(const Address& to, u64 value, Reg through) {
+    if (value <= INT32_MAX) {
+      assembler_.mov(memory(to), value);
+    } else {
+      constant(through, value);
+      assembler_.mov(memory(to), gp(through));
+    }
+  }
+
   void double_into(Reg to, Reg from, i32 displacement = 0) {
     assembler_.lea(gp(to), memory({from, from, 0, 2 * displacement}));
   }

@@ -18,7 +18,8 @@ class RegionWriter {
         entries_(entries),
         profile_(profile),
         guards_(out, options.context_tls_offset, options.guards_data),
-        control_(region, out, guards_, data_, known, routines, options, profile) {}
+        detours_(out, guards_, known, routines),
+        control_(region, out, guards_, data_, detours_, options, profile) {}
 
   void write() && {
     for (const Run& run : region_.runs) {
@@ -27,7 +28,7 @@ class RegionWriter {
     if (open_ != nullptr) close();
     out_.mark({});
     out_.mark_boundary();
-    control_.emit_detours();
+    detours_.write();
     for (const u32 index : cold_entries_) {
       entries_.emit(out_, region_.instructions[index].pc);
       out_.jump(body_label(index));
@@ -95,10 +96,18 @@ class RegionWriter {
     if (instruction.live_flags == 0 || stops) {
       const u64 counter = profile_->add_counter(uncounted_->pc, uncounted_->role);
       const Role role = uncounted_ == &instruction ? instruction.role : Role::block;
-      if (!stops) control_.count(counter, instruction.pc, role);
+      if (!stops) write_counter(counter, instruction.pc, role);
       uncounted_ = nullptr;
     }
     if (instruction.kind >= Kind::jump) uncounted_ = nullptr;
+  }
+
+  void write_counter(u64 counter, u64 pc, Role role) {
+    out_->inc(memory(guards_.absolute(counter)));
+    if (role == Role::loop) out_.jump_if(kIfSign, detours_.through_table(pc));
+    if (role < Role::entrance) return;
+    out_->dec(memory(context_field(offsetof(Context, ticks_left)), 4));
+    out_.jump_if(kIfSign, detours_.exit(Exit::relink, pc));
   }
 
   // The program's own code can look like a check or a mask, and no label may lie inside those.
@@ -113,6 +122,7 @@ class RegionWriter {
   Profile* profile_;
   Guards guards_;
   DataTranslator data_{out_, guards_};
+  Detours detours_;
   ControlTranslator control_;
   Vector<u32> cold_entries_ = vector_with_room<u32>(region_.instructions.size() + 1);
   Vector<u32> inline_entries_ = vector_with_room<u32>(region_.instructions.size() + 1);

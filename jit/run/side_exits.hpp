@@ -1,0 +1,106 @@
+// SPDX-License-Identifier: MIT
+// What the runtime does about each kind of side exit. All of it needs the runtime's lock.
+#pragma once
+
+#include <asm/prctl.h>
+
+#include <optional>
+
+#include "box.hpp"
+#include "exit_log.hpp"
+#include "returns.hpp"
+#include "threads.hpp"
+
+namespace privbox::jit {
+
+// The child of a fork makes a new one.
+class SideExits {
+ public:
+  // `alive` is a word that a fork zeroes. With prices, mode `auto` weighs.
+  SideExits(const void* alive, std::optional<Prices> prices) : alive_(alive), prices_(prices) {}
+
+  const ExitLog& log() const { return log_; }
+
+  // Leaves `door` at 0 if the thread is to stay out of the box.
+  Failure handle(Box& box, Exit exit, u64& door) {
+    const u64 pc = context.homes.pc;
+    if (exit == Exit::untranslated && box.code().code_at(pc).empty()) exit = Exit::foreign;
+    if (exit != Exit::forked && exit != Exit::refused && exit != Exit::debugger) {
+      ++context.side_exits;
+      log_.add(pc, exit);
+    }
+    Failure failure;
+    switch (exit) {
+      case Exit::foreign: arrange_return(box); return {};
+      case Exit::untranslated: failure = box.translate(pc, Box::kLazy); break;
+      case Exit::flags: failure = box.keep_flags_across_calls(); break;
+      case Exit::relink:
+        if (weigh_ticks(box, pc, failure) == Verdict::rests) return {};
+        break;
+      case Exit::forked: break;
+      case Exit::debugger: failure = heed_breakpoints(box); break;
+      case Exit::refused:
+        if (static_cast<i64>(context.homes.regs[rsp]) < 0) return {};
+        // The first invoke after a fork finds no box, which the runtime has just made good.
+        if (static_cast<i64>(context.target) == -ENOENT && !std::exchange(found_no_box_, true))
+          break;
+        return fail(static_cast<i64>(context.target), "the kernel refused to enter the box (%s)",
+                    error_text(static_cast<i64>(context.target)));
+      default:
+        // The debugger expects its breakpoint where it put it, and then steps through native code.
+        if (debugger::is_attached() && debugger::has_breakpoint(pc)) return {};
+        context.target = exit == Exit::system_call ? system_call_thunk(box) : box.step_thunk(pc);
+        if (context.target != 0) door = box.address(box.doors().go_native);
+        return {};
+    }
+    if (!failure) door = box.address(box.doors().resume);
+    return failure;
+  }
+
+  Failure heed_breakpoints(Box& box) {
+    const bool changed = breakpoints_.has_new_ones(box.twin(), box.code());
+    return changed ? box.forget_translations() : Failure{};
+  }
+
+ private:
+  // Code that loses is never optimised, so it goes on ticking and can be weighed again.
+  Verdict weigh_ticks(Box& box, u64 pc, Failure& failure) const {
+    Ledger& ledger = Thread::current()->ledger;
+    const Verdict verdict = prices_ ? ledger.judge(*prices_) : Verdict::gains;
+    if (verdict == Verdict::gains) failure = box.note_ticks(pc);
+    ledger.give_ticks(box.ticks_per_exit());
+    return verdict;
+  }
+
+  // At the start of a function, the stack is aligned so, and its top is a translated return site.
+  static void arrange_return(const Box& box) {
+    const u64 stack = context.homes.regs[rsp];
+    if (stack % 16 != 8 || context.homes.pc < kPage || !box.is_return_site(peek<u64>(stack)))
+      return;
+    *pointer_to<u64>(stack) =
+        return_trampoline_for(peek<u64>(stack), box.address(box.doors().returned));
+  }
+
+  u64 system_call_thunk(Box& box) const {
+    const Homes& homes = context.homes;
+    switch (static_cast<i32>(homes.regs[rax])) {
+      case SYS_clone:
+      case SYS_clone3:
+      case SYS_fork:
+      case SYS_vfork: return box.clone_thunk(homes.pc, alive_);
+      case SYS_rt_sigreturn: return 0;
+      case SYS_arch_prctl:
+        if (static_cast<i32>(homes.regs[rdi]) == ARCH_SET_FS) return 0;
+        [[fallthrough]];
+      default: return box.step_thunk(homes.pc);
+    }
+  }
+
+  const void* alive_;
+  std::optional<Prices> prices_;
+  ExitLog log_;
+  debugger::Breakpoints breakpoints_;
+  bool found_no_box_ = false;
+};
+
+}  // namespace privbox::jit
