@@ -145,6 +145,7 @@ def main() -> int:
     add("--quick", action="store_true", help="the part that CI runs")
     add("--list", action="store_true", help="print the units' names")
     add("--jobs", type=int, help="units at a time")
+    add("--pti", choices=["on", "off"], default="on", help="in the guest; off is much faster")
     add("--here", action="store_true", help="this kernel has the patch: boot no guest")
     options = parser.parse_intermixed_args()
     in_guest = options.mode == "kernel" and not options.here
@@ -161,7 +162,8 @@ def main() -> int:
     if in_guest:
         arguments = [options.name, "--mode=kernel", "--here", f"--jobs={options.jobs}"]
         arguments += [unit.name for unit in units] + ["--quick"] * options.quick
-        command = guest_command(module_command("suite", *arguments), "--memory", "6144")
+        machine = ["--memory", "6144", "--cpus", str(min(options.jobs, 16)), "--pti", options.pti]
+        command = guest_command(module_command("suite", *arguments), *machine)
         os.execv(command[0], command)
     return run_suite(suite, units, options)
 
