@@ -43,6 +43,9 @@ class Ship(unittest.TestCase):
         git = ["git", "-C", mailed, "-c", "user.name=Test", "-c", "user.email=test@localhost"]
         for command in (["init"], ["add", "."], ["commit", "-m", "Linux"], ["am", *patches]):
             subprocess.run([*git, *command], capture_output=True, check=True)
+        self.assertEqual(len(patches), 5)
+        for patch in patches[:3]:
+            self.assertNotRegex(patch.read_text(), r"(?m)^\+(\+\+|source|obj-).*(vault|domain)")
         self.assertIn(b"privbox", contents(applied)["arch/x86/Kbuild"])
         self.assertIn("arch/x86/privbox/verifier/verify.c", contents(applied))
         self.assertTrue(contents(applied) == contents(mailed))

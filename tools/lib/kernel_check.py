@@ -14,6 +14,8 @@ OUR_DIRECTORY = "arch/x86/privbox/"
 MAX_HOOK_LINES = 150
 # The gate sets rax to -ENOSYS as entry_SYSCALL_64 does, and a hook that is off ignores arguments.
 CHECKPATCH = ["--no-tree", "--quiet", "--terse", "--no-summary", "--ignore=ENOSYS,MACRO_ARG_UNUSED"]
+# With IBT, objtool would wait for the link of the whole kernel.
+OBJTOOL_NOW = ["delay-objtool=", "objtool-args=$(objtool-args-y) --link"]
 
 
 def fail_on_warnings(output: str, about: str = "") -> None:
@@ -91,5 +93,9 @@ def compile_with(config: Path) -> None:
     with workspace("custom", inputs) as space:
         space.update_tree(inputs)
         space.adopt_config(inputs)
-        fail_on_warnings(space.make(OUR_DIRECTORY, *hooked_objects(inputs.patch)))
-    say(f"compiles with {config}")
+        objects = hooked_objects(inputs.patch)
+        # An object that is up to date would not repeat its warnings.
+        for old in [*(space.objects / OUR_DIRECTORY).rglob("*.o"), *objects]:
+            (space.objects / old).unlink(missing_ok=True)
+        fail_on_warnings(space.make(*OBJTOOL_NOW, OUR_DIRECTORY, *objects))
+    say(f"compiles with {config}, and objtool has no warning")

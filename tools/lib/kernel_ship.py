@@ -27,6 +27,15 @@ HOOKS_MESSAGE = """x86/privbox: Hook into entry, fork and exit
 
 Each hook compiles away without CONFIG_PRIVBOX, and none is on the path of
 an unfiltered SYSCALL that returns by SYSRET."""
+VAULT_MESSAGE = """x86/privbox: Add the vault
+
+A vault is verified user code that runs in ring 2, with memory that the
+rest of its process cannot read or write. A server can keep a private key
+there."""
+DELEGATE_MESSAGE = """x86/privbox: Add system call delegation for domains
+
+A domain is a part of a process that runs under its own protection keys.
+The kernel hands its system calls to a monitor in the same process."""
 
 
 def write_files(tree: Path, files: dict[str, bytes]) -> None:
@@ -48,19 +57,39 @@ def apply(tree: Path) -> None:
     say(f"patched {tree}; build it with CONFIG_PRIVBOX=y")
 
 
+def commits() -> list[tuple[str, dict[str, bytes]]]:
+    """Messages and files, from the pristine ones on. The kernel builds after each."""
+    pristine = kernel_source.pristine_tree()
+    files = kernel_source.new_files()
+    patches = [patch.read_bytes() for patch in kernel_source.PATCHES]
+
+    def hooks(parts: int) -> dict[str, bytes]:
+        return kernel_source.hooked_files(pristine, b"".join(patches[:parts]))
+
+    def without(words: str) -> dict[str, bytes]:
+        """The box's Kconfig and Makefile have a line for each later part."""
+        kept = {name: data for name, data in files.items() if not re.search(words, name)}
+        for name in ("arch/x86/privbox/Kconfig", "arch/x86/privbox/Makefile"):
+            kept[name] = re.sub(f"(?m)^(source|obj-).*({words}).*\n".encode(), b"", kept[name])
+            kept[name] = kept[name].rstrip() + b"\n"
+        return kept
+
+    box = without("vault|domain|delegate")
+    verifier = {name: data for name, data in box.items() if re.search("/(uapi|verifier)/", name)}
+    hooked = kernel_source.hooked_names(b"".join(patches))
+    return [
+        ("Linux", {name: (pristine / name).read_bytes() for name in hooked}),
+        (VERIFIER_MESSAGE, verifier),
+        (BOX_MESSAGE, box),
+        (HOOKS_MESSAGE, hooks(1)),
+        (VAULT_MESSAGE, without("domain|delegate") | hooks(2)),
+        (DELEGATE_MESSAGE, files | hooks(3)),
+    ]
+
+
 def series(directory: Path) -> None:
     install_packages("git", "patch")
-    pristine = kernel_source.pristine_tree()
-    patch = kernel_source.all_hooks()
-    files = kernel_source.new_files()
-    verifier = {name: data for name, data in files.items() if re.search("/(uapi|verifier)/", name)}
-    base = {name: (pristine / name).read_bytes() for name in kernel_source.hooked_names(patch)}
-    commits = [
-        ("Linux", base),
-        (VERIFIER_MESSAGE, verifier),
-        (BOX_MESSAGE, files),
-        (HOOKS_MESSAGE, kernel_source.hooked_files(pristine, patch)),
-    ]
+    history = commits()
     environment = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
     git = ["git", "-c", "user.name=Privbox", "-c", "user.email=privbox@localhost"]
     with tempfile.TemporaryDirectory() as scratch:
@@ -69,11 +98,11 @@ def series(directory: Path) -> None:
             subprocess.run([*git, *arguments], cwd=scratch, env=environment, check=True)
 
         run("init", "--quiet", "--initial-branch=main")
-        for message, changes in commits:
+        for message, changes in history:
             write_files(Path(scratch), changes)
             run("add", "--all")
             run("commit", "--quiet", "--message", message)
-        run("format-patch", f"-{len(commits) - 1}", f"--output-directory={directory.absolute()}")
+        run("format-patch", f"-{len(history) - 1}", f"--output-directory={directory.absolute()}")
 
 
 def package(config: Path, directory: Path) -> None:
@@ -86,6 +115,8 @@ def package(config: Path, directory: Path) -> None:
         for old in space.root.glob("linux-*.deb"):
             old.unlink()
         say("building the package; a distribution's configuration takes hours on two cores")
-        space.make("bindeb-pkg", "LOCALVERSION=-privbox")
+        for line in space.make("bindeb-pkg", "LOCALVERSION=-privbox").splitlines():
+            if "warning: objtool" in line:
+                say(line)
         for built in sorted(space.root.glob("linux-*.deb")):
             print(shutil.move(built, directory / built.name))
