@@ -2,6 +2,7 @@
 """tools/packages, against stand-ins for dpkg-query, apt-get, id and sudo."""
 
 import shutil
+import signal
 import subprocess
 import tempfile
 import unittest
@@ -28,7 +29,13 @@ class PackagesTest(unittest.TestCase):
 
     def run_packages(self, *names):
         return subprocess.run(
-            [PACKAGES, *names], env={"PATH": self.bin}, capture_output=True, text=True, check=False
+            [PACKAGES, *names],
+            env={"PATH": self.bin},
+            capture_output=True,
+            text=True,
+            check=False,
+            # A background job inherits SIGINT ignored.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
 
     def test_installs_only_what_is_missing(self):
@@ -75,6 +82,10 @@ class PackagesTest(unittest.TestCase):
         self.fake("apt-get", 'case "$*" in *install*) test -e "$PATH/repaired" ;; esac')
         self.assertEqual(self.run_packages("flex").returncode, 0)
         self.assertEqual((self.bin / "repaired").read_text(), "dpkg --configure --pending\n")
+
+    def test_ends_at_ctrl_c_even_if_apt_does_not(self):
+        self.fake("apt-get", 'case "$*" in *install*) kill -INT $PPID ;; esac')
+        self.assertEqual(self.run_packages("flex").returncode, -signal.SIGINT)
 
     def test_adds_the_security_suite_only_where_it_is_missing(self):
         self.fake("mktemp", 'echo "$PATH/sources"')
