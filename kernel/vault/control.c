@@ -89,6 +89,8 @@ static int install(struct privbox_vault_create_args *args, struct privbox_reason
 	}
 	pr_notice_once("privbox: %s[%d] created a vault; user code now runs in ring 2\n",
 		       current->comm, task_pid_nr(current));
+	if (boot_cpu_has_bug(X86_BUG_CPU_MELTDOWN))
+		pr_warn_once("privbox: this CPU has Meltdown: code in ring 3 can read a vault\n");
 	vault_publish(vault);
 	return 0;
 }

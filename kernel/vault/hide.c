@@ -116,13 +116,31 @@ void vault_release_signals(struct vault_thread *thread)
 	__set_current_blocked(&set);
 }
 
+#ifdef CONFIG_PERF_EVENTS
+/*
+ * The CPU's counters and tracers take ring 2 for user mode. So one of them runs
+ * on an attached thread only if it counts the kernel too, which is a privilege.
+ */
+bool vault_bars_event(struct perf_event *event)
+{
+	return current->thread.vault && event->ctx->task && !is_software_event(event) &&
+	       event->attr.exclude_kernel;
+}
+
+/* Stops those that were running when the thread attached. */
+void vault_bar_events(void)
+{
+	guard(irq)();
+	if (rcu_access_pointer(current->perf_event_ctxp))
+		perf_pmu_resched(NULL);
+}
+
 /*
  * A sample by an ordinary interrupt shows the call site. An NMI passes by
  * vault_suspend(), and the CPU's own records know nothing of it.
  */
 bool vault_hides_sample(struct perf_event *event, struct pt_regs *regs)
 {
-#ifdef CONFIG_PERF_EVENTS
 	const u64 registers = PERF_SAMPLE_REGS_INTR | PERF_SAMPLE_REGS_USER;
 
 	if (!regs)
@@ -136,6 +154,8 @@ bool vault_hides_sample(struct perf_event *event, struct pt_regs *regs)
 	/* Entry code may not yet have put the vault's registers away. */
 	if (in_nmi() && !user_mode(regs))
 		return event->attr.exclude_kernel || (event->attr.sample_type & registers);
-#endif
 	return false;
 }
+#else
+void vault_bar_events(void) { }
+#endif

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* What a vault may ask of the kernel. None of it passes through ring 3. */
+#include <linux/delay.h>
 #include <linux/file.h>
 #include <linux/fs.h>
 #include <linux/random.h>
@@ -91,7 +92,8 @@ long vault_serve(struct vault *vault, const struct pt_regs *regs)
 	case PRIVBOX_VAULT_CPUID:
 		return identify_cpu(vault, regs->si, regs->dx, regs->cx);
 	case PRIVBOX_VAULT_YIELD:
-		yield();
+		/* A sleep lets the holder of a lock run, whatever its priority. */
+		usleep_range(10, 50);
 		return 0;
 	default:
 		return -ENOSYS;

@@ -8,6 +8,9 @@
 /* Not canonical, so the far call faults in ring 3. An unmapped address would be an oops. */
 #define NO_GATE_STACK 0x8000000000001000UL
 
+/* While a fork waits no privcall starts, and the one that it waits for may need another. */
+#define FORK_PATIENCE (5 * HZ)
+
 #define ASSERT_FRAME(name) static_assert(offsetof(struct vault_frame, name) == FRAME_##name)
 ASSERT_FRAME(room_fs);
 ASSERT_FRAME(room_stack);
@@ -117,8 +120,11 @@ int vault_attach(struct vault *vault)
 		if (thread && thread->taken)
 			continue;
 		thread = take_room(vault, room);
+		if (!thread)
+			return -ENOMEM;
 		set_own_thread(thread);
-		return thread ? 0 : -ENOMEM;
+		vault_bar_events();
+		return 0;
 	}
 	return -EAGAIN;
 }
@@ -159,7 +165,11 @@ static bool is_busy(struct vault *vault)
 /* With the gate closed. A copy made during a privcall could be torn, or hold a lock. */
 static int copy_when_idle(struct vault *child, struct vault *parent)
 {
+	int ticks_left = FORK_PATIENCE;
+
 	while (is_busy(parent)) {
+		if (!ticks_left--)
+			return -EAGAIN;
 		schedule_timeout_interruptible(1);
 		if (signal_pending(current))
 			return -ERESTARTNOINTR;

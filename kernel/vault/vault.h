@@ -155,6 +155,7 @@ long vault_serve(struct vault *vault, const struct pt_regs *regs);
 
 /* hide.c */
 void vault_release_signals(struct vault_thread *thread);
+void vault_bar_events(void);
 
 /* trap.c, for hooks.S */
 void vault_suspend(struct pt_regs *regs);

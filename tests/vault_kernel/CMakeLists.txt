@@ -15,7 +15,7 @@ function(vault_kernel_boot_test name parameters filter)
     -- ${alone} --gtest_filter=${filter})
   set_tests_properties(vault_kernel.${name} PROPERTIES LABELS guest TIMEOUT 900)
 endfunction()
-vault_kernel_boot_test(four_level_paging "no5lvl preempt=full" -*.DISABLED_*:Threads.RoomsRunOut)
+vault_kernel_boot_test(four_level_paging "no5lvl preempt=full" -*.DISABLED_*:*.RoomsRunOut:*.GivesUp*)
 vault_kernel_boot_test(lockdown lockdown=integrity Lockdown.*)
 vault_kernel_boot_test(old_cpu nofsgsbase OldCpu.*)
 

@@ -88,6 +88,25 @@ VAULT_TEST(Threads, ArePreemptedInTheVault) {
   second.join();
 }
 
+// The return from an interrupt rewrites a null selector of 1 to 3, and must keep its base.
+VAULT_TEST(Threads, KeepTheirBasesWhateverTheSelectors) {
+  pin_to_cpu(0);
+  open_vault();
+  for (const uint16_t selector : {1, 3, 0x2b}) {
+    Flags flags{};
+    std::thread releaser([&] {
+      wait_until([&] { return flags.inside != 0; });
+      flags.release = 1;
+    });
+    asm volatile("rdfsbase %%rax; mov %0, %%gs; mov %0, %%fs; wrfsbase %%rax"
+                 :
+                 : "r"(selector)
+                 : "rax");
+    EXPECT_EQ(ask(Call::hold, address(&flags)), 1);
+    releaser.join();
+  }
+}
+
 int64_t random_word() {
   EXPECT_EQ(ask(Call::service, PRIVBOX_VAULT_RANDOM, FIXTURE_ZEROS, 8), 8);
   return ask(Call::peek, FIXTURE_ZEROS);
@@ -129,6 +148,23 @@ VAULT_TEST(Fork, NeverCopiesHalfAPrivcall) {
   for (int i = 0; i < 20; i++) EXPECT_EQ(in_child(check), 0);
   stop = true;
   busy.join();
+}
+
+VAULT_TEST(Fork, GivesUpOnAPrivcallThatDoesNotEnd) {
+  open_vault();
+  Flags flags{};
+  std::thread holder([&] {
+    ASSERT_EQ(attach(), 0);
+    EXPECT_EQ(ask(Call::hold, address(&flags)), 1);
+  });
+  wait_until([&] { return flags.inside != 0; });
+  const pid_t child = fork();
+  if (child == 0) _exit(0);
+  EXPECT_EQ(errno, EAGAIN);
+  EXPECT_EQ(child, -1);
+  EXPECT_TRUE(vault_keeps_secret());
+  flags.release = 1;
+  holder.join();
 }
 
 // What Exec.EndsTheVault runs.

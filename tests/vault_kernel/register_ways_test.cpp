@@ -269,6 +269,23 @@ VAULT_TEST(WayIn, PerfSamples) {
   });
 }
 
+// Attaching reschedules the thread's events, to stop those of the hardware.
+VAULT_TEST(Perf, ATimerOutlivesTheAttach) {
+  perf_event_attr attr{};
+  attr.type = PERF_TYPE_SOFTWARE;
+  attr.config = PERF_COUNT_SW_CPU_CLOCK;
+  attr.sample_period = 1'000'000;
+  attr.exclude_kernel = 1;
+  ASSERT_EQ(create_vault(fixture_image()).error, 0);
+  const Sampler sampler(attr, 0);
+  ASSERT_EQ(attach(), 0);
+  const size_t before = sampler.samples().size();
+  for (int i = 0; i < 10'000 && sampler.samples().size() == before; i++) {
+    ask(Call::raise_pair, 100'000);
+  }
+  EXPECT_GT(sampler.samples().size(), before);
+}
+
 perf_event_attr breakpoint(uint64_t at, uint32_t type) {
   perf_event_attr attr{};
   attr.type = PERF_TYPE_BREAKPOINT;

@@ -15,6 +15,7 @@ void vault_exit_thread(struct task_struct *task);
 void vault_exit_mm(struct mm_struct *mm);
 void vault_set_gate_stack(const struct vault_thread *thread);
 bool vault_hold_signals(struct vault_thread *thread);
+bool vault_bars_event(struct perf_event *event);
 bool vault_hides_sample(struct perf_event *event, struct pt_regs *regs);
 
 /* In ldt.c, for the vault. */
@@ -29,6 +30,11 @@ static inline bool vault_owns_option(int option)
 static inline void vault_init_mm(struct mm_struct *mm)
 {
 	mm->context.vault = NULL;
+}
+
+static inline bool vault_is_attached(const struct task_struct *task)
+{
+	return task->thread.vault;
 }
 
 /* With ldt_usr_sem held. */
@@ -54,6 +60,8 @@ static inline bool vault_takes_signals(void)
 #define vault_copy_process(child, clone_flags) 0
 #define vault_exit_thread(task) do { } while (0)
 #define vault_exit_mm(mm) do { } while (0)
+#define vault_bars_event(event) false
+#define vault_is_attached(task) false
 #define vault_hides_sample(event, regs) false
 #define vault_owns_option(option) false
 #define vault_init_mm(mm) do { } while (0)
