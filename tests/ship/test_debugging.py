@@ -64,7 +64,14 @@ class Strace(Case):
 class Gdb(Case):
     def test_stops_at_breakpoints_in_a_program_that_it_starts(self):
         # The second is set once its code has been translated, and the first has been deleted.
-        commands = ["break subject::leaf", "run", "bt", "finish", "delete", "break subject::compute"]
+        commands = [
+            "break subject::leaf",
+            "run",
+            "bt",
+            "finish",
+            "delete",
+            "break subject::compute",
+        ]
         commands += ["continue", "bt", "delete", "continue"]
         output = run(*gdb(*commands), SUBJECT, letters="gl.gc").stdout
         self.assertRegex(output, rf"{BOXED}\nBreakpoint 1, subject::leaf \(value=.*42\)")
@@ -98,7 +105,9 @@ class Stepping(Case):
         self.assertEqual(len(traces), 250)
         self.assertRegex(output, r"called>\n#1 .*printf")
         # At a `ret` gdb trusts the stack over any table.
-        whole = [re.search(r"called>\n(#.*\n)*#.*::format .*\n(#.*\n)*#.* main ", t) for t in traces]
+        whole = [
+            re.search(r"called>\n(#.*\n)*#.*::format .*\n(#.*\n)*#.* main ", t) for t in traces
+        ]
         self.assertGreater(sum(map(bool, whole)), 230)
 
 
@@ -122,7 +131,9 @@ class CoreDump(Case):
     def test_a_fault_shows_the_original_program_counter(self):
         self.assertEqual(self.dump("tds"), signal.SIGSEGV)
         address = "p $_siginfo._sifields._sigfault.si_addr"
-        output = self.read_core("p (long)$pc == (long)&faulting_store", "p/x $r10", address, "thread apply all bt")
+        output = self.read_core(
+            "p (long)$pc == (long)&faulting_store", "p/x $r10", address, "thread apply all bt"
+        )
         self.assertRegex(output, r"\n\$1 = true\n\$2 = 0x1010\n\$3 = .* 0x18\n")
         self.assertRegex(output, rf"#0 .* subject::crash .*\n#1 .* {CALLERS}")
         self.assertRegex(output, r"called>\n#1 .*pause.*\n#2 .* subject::sleep_for_good ")

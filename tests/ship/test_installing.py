@@ -1,0 +1,103 @@
+# SPDX-License-Identifier: MIT
+"""Projects outside the checkout, built in the ways that docs/install.md gives."""
+
+import re
+import shutil
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+from harness.common import BUILD, ROOT, guest_command
+from harness.launcher import outcome_of, output_of
+
+PROJECT = """cmake_minimum_required(VERSION 3.21)
+project(user CXX)
+set(CMAKE_CXX_STANDARD 17)
+{find}
+add_executable(program hello.cpp)
+target_compile_options(program PRIVATE -Wall -Wextra -Wpedantic -Werror)
+target_link_libraries(program PRIVATE privbox::compiled)
+"""
+FETCH = """include(FetchContent)
+FetchContent_Declare(privbox GIT_REPOSITORY "file://{url}" GIT_TAG main)
+FetchContent_MakeAvailable(privbox)"""
+FIND = "find_package(privbox 0.1 REQUIRED)"
+
+
+class Installing(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        cls.directory = Path(cls.enterClassContext(tempfile.TemporaryDirectory()))
+        output_of(["cpack", "--config", BUILD / "CPackConfig.cmake", "-B", cls.directory])
+        [cls.deb] = cls.directory.glob("privbox_*_amd64.deb")
+        output_of(["dpkg-deb", "--extract", cls.deb, cls.directory / "root"])
+        cls.prefix = cls.directory / "root/usr"
+
+    def configure(self, name, find, *options):
+        project = self.directory / name
+        project.mkdir()
+        shutil.copy(ROOT / "examples/hello.cpp", project)
+        (project / "CMakeLists.txt").write_text(PROJECT.format(find=find))
+        return outcome_of(["cmake", "-G", "Ninja", "-B", "build", *options], project)
+
+    def build(self, name, find, *options):
+        configured = self.configure(name, find, *options)
+        self.assertEqual((configured.status, configured.errors.decode()), (0, ""))
+        log = output_of(["cmake", "--build", self.directory / name / "build", "-v"]).decode()
+        self.assertRegex(log, r"(?m)^(?!.*\+\+20).* -c \S*hello.cpp")
+        return self.directory / name / "build"
+
+    def repository(self):
+        """Of the files as they are now, committed or not."""
+        git = ["git", f"--git-dir={self.directory}/privbox.git", f"--work-tree={ROOT}"]
+        git += ["-c", "user.name=Test", "-c", "user.email=test@localhost"]
+        for command in (["init", "-b", "main"], ["add", "--all"], ["commit", "-m", "Privbox"]):
+            output_of([*git, *command], ROOT)
+        return self.directory / "privbox.git"
+
+    def test_projects_from_the_deb_and_from_git_run_in_ring_0(self):
+        packaged = self.build("packaged", FIND, f"-DCMAKE_PREFIX_PATH={self.prefix}")
+        fetched = self.build("fetched", FETCH.format(url=self.repository()))
+        objects = sorted(path.name for path in fetched.rglob("*.o"))
+        self.assertEqual(objects, ["hello.cpp.o", "privbox_c.cpp.o", "privbox_domain.cpp.o"])
+
+        script = """export PRIVBOX_MODE=kernel; "$1/program"; "$2/program"
+            dpkg-deb --extract "$3" /; /usr/bin/privbox run --all -- echo installed"""
+        command = ["sh", "-ec", script, "sh", packaged, fetched, self.deb]
+        output = output_of(guest_command(command, "--cpus", "1")).decode()
+        self.assertEqual(output, 2 * "1000 system calls from ring 0\n" + "installed\n")
+
+    def test_apt_accepts_the_deb(self):
+        plan = output_of(["apt-get", "install", "--simulate", "--reinstall", self.deb]).decode()
+        self.assertIn("Inst privbox ", plan)
+        depends = output_of(["dpkg-deb", "--field", self.deb, "Depends"]).decode()
+        self.assertLessEqual({"libasmjit-dev", "libdw1", "libc6"}, set(re.split("[ ,]", depends)))
+        self.assertTrue((self.prefix / "share/privbox/systemd/privbox.conf").exists())
+
+    def test_a_missing_dependency_is_named_with_its_package(self):
+        hidden = ["-DCMAKE_FIND_ROOT_PATH=/nowhere", "-DCMAKE_FIND_ROOT_PATH_MODE_INCLUDE=ONLY"]
+        [config] = self.prefix.rglob("privbox-config.cmake")
+        ways = {"lacking-package": FIND, "lacking-source": f'add_subdirectory("{ROOT}" privbox)'}
+        for name, find in ways.items():
+            result = self.configure(name, find, f"-Dprivbox_DIR={config.parent}", *hidden)
+            self.assertNotEqual(result.status, 0)
+            for package in ("asmjit", "zydis", "zycore", "boost-context"):
+                self.assertRegex(result.errors.decode(), rf"apt-get\s+install\s+lib{package}-dev")
+
+    def test_cxx17_callers(self):
+        for compiler in ("g++", "clang++"):
+            command = [compiler, "-std=c++17", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]
+            command += [f"-I{ROOT}/include", ROOT / "examples/hello.cpp"]
+            output_of([*command, "-fsyntax-only", "-DPRIVBOX_COMPILED"])
+            self.assertIn(b"link privbox::compiled", outcome_of([*command, "-M"]).errors)
+
+    def test_the_compiled_runtime_keeps_the_translator_out_of_a_callers_file(self):
+        command = ["g++", "-std=c++20", "-M", "-DPRIVBOX_COMPILED", f"-I{ROOT}/include"]
+        headers = subprocess.check_output([*command, ROOT / "examples/hello.cpp"], text=True)
+        self.assertIn("privbox/box.hpp", headers)
+        self.assertNotRegex(headers, "include/(asmjit|Zydis|boost)/|jit/(translate|discover)/")
+
+
+if __name__ == "__main__":
+    unittest.main()
