@@ -56,6 +56,8 @@ struct Options {
   bool network = false;
   // It may use descriptors 0, 1 and 2.
   bool standard_streams = false;
+  // The signals that it may handle, besides its own faults.
+  int owned_signals[8] = {};
   // Pages cost memory only once they are touched.
   u64 heap_size = u64{1} << 30;
   u64 stack_size = u64{8} << 20;
@@ -68,6 +70,7 @@ enum class Op : u64 {
   destroy,          //
   call,             // Entry, packet, size, whether it loads libraries
   home,             // whether its heap's size is wanted instead; domain 0 is the caller
+  copy,             // to, from, size, whether it goes into the domain
   make_shared,      // size, u64* address
   drop_shared,      // handle
   grant,            // handle, Access

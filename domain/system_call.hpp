@@ -20,11 +20,17 @@ class SystemCall {
   long number() const { return packet_.number; }
 
   // Arguments count from 0 to 5. A pointer is the caller's word: never follow it directly.
-  long argument(int index) const { return is_argument(index) ? packet_.arguments[index] : 0; }
+  // Where the kernel takes an int, compare argument<int>(): the caller chooses the other bits.
+  template <class Integer = long>
+  Integer argument(int index) const {
+    return static_cast<Integer>(is_argument(index) ? packet_.arguments[index] : 0);
+  }
 
   template <class T>
   void set(int index, T value) {
-    if (is_argument(index)) packet_.arguments[index] = to_word(value);
+    if (!is_argument(index)) return;
+    packet_.arguments[index] = to_word(value);
+    unseen_ &= ~(1U << index);
   }
 
   // These two copy what an argument points to, if the caller can read it. From then on the argument
@@ -55,7 +61,8 @@ class SystemCall {
   }
 
   // Passes the call on, through the remaining filters and the base rules, to the kernel.
-  long proceed() { return ask(Op::proceed, {.a = address_of(&packet_)}); }
+  // After a copy has failed it is EFAULT, or the caller could still make that memory appear.
+  long proceed() { return unseen_ != 0 ? -EFAULT : ask(Op::proceed, {.a = address_of(&packet_)}); }
 
   // Makes another call in the same way: as the caller, with its keys, files and descriptors.
   template <class... Arguments>
@@ -81,11 +88,13 @@ class SystemCall {
     const i64 frozen =
         ask(Op::freeze, {0, to_word(argument(index)), address_of(to), size, is_text});
     if (frozen >= 0) set(index, frozen);
+    if (frozen < 0 && argument(index) != 0) unseen_ |= 1U << index;
     return frozen >= 0;
   }
 
   CallPacket packet_;
   unsigned turn_ = 0;
+  unsigned unseen_ = 0;
   char texts_[2][kMaxPath];
 };
 

@@ -68,6 +68,19 @@ inline bool copy_out(Thread& thread, const Domain& domain, u64 to, const void* f
   return copy_as(thread, domain, to, address_of(from), size, to) == size;
 }
 
+inline bool copy_between(Thread& thread, const Domain& writer, u64 to, const Domain& reader,
+                         u64 from, u64 size) {
+  char piece[kPage];
+  for (u64 done = 0; done < size; done += sizeof piece) {
+    const u64 part = std::min(sizeof piece, size - done);
+    if (!copy_in(thread, reader, piece, from + done, part) ||
+        !copy_out(thread, writer, to + done, piece, part)) {
+      return false;
+    }
+  }
+  return true;
+}
+
 // Returns the length, or -errno.
 inline i64 copy_text_in(Thread& thread, const Domain& domain, char* to, u64 from, u64 capacity) {
   for (u64 done = 0; done < capacity;) {

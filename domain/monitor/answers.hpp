@@ -93,6 +93,16 @@ inline i64 give_descriptor(const Domain& parent, const Request& asked, Error& er
               "cannot share the descriptor: ", strerrordesc_np(static_cast<int>(-given)));
 }
 
+inline i64 answer_copy(Thread& thread, const Domain& own, const Request& asked) {
+  const Domain* child = find_child(own, asked.domain);
+  if (child == nullptr) return -EINVAL;
+  const bool inwards = asked.d != 0;
+  return copy_between(thread, inwards ? *child : own, asked.a, inwards ? own : *child, asked.b,
+                      asked.c)
+             ? 0
+             : -EFAULT;
+}
+
 // Those of a filter return -errno, and leave the error alone.
 inline i64 answer_filter(Thread& thread, const Frame& frame, Op op, const Request& asked) {
   if (frame.filtering == nullptr) return -EPERM;
@@ -101,7 +111,10 @@ inline i64 answer_filter(Thread& thread, const Frame& frame, Op op, const Reques
     case Op::proceed: return proceed(thread, *frame.domain, *frame.filtering, asked.a);
     case Op::freeze: return freeze_for_filter(thread, *frame.domain, call, asked);
     case Op::stage: return stage_for_filter(thread, *frame.domain, call, asked);
-    case Op::write_back: return write_for_filter(thread, *frame.domain, call, asked);
+    case Op::write_back:
+      return copy_between(thread, call.domain(), asked.a, *frame.domain, asked.b, asked.c)
+                 ? 0
+                 : -EFAULT;
     default: return -EINVAL;
   }
 }
@@ -123,6 +136,7 @@ inline i64 answer(Thread& thread, Frame& frame, Op op, const Request& asked, Err
       if (domain == nullptr) return 0;
       return static_cast<i64>(asked.a != 0 ? domain->heap_size : domain->home);
     }
+    case Op::copy: return answer_copy(thread, own, asked);
     case Op::make_shared: {
       u64 address = 0;
       const i64 id = make_shared(own, asked.a, address, error);
@@ -130,10 +144,16 @@ inline i64 answer(Thread& thread, Frame& frame, Op op, const Request& asked, Err
       return id;
     }
     case Op::drop_shared: return drop_shared(own, asked.a);
-    case Op::grant: return grant(own, asked.domain, asked.a, static_cast<Access>(asked.b), error);
     case Op::give_descriptor: return give_descriptor(own, asked, error);
-    case Op::add_filter:
-      return add_filter(own, asked.domain, {static_cast<i64>(asked.a), asked.b, asked.c}, error);
+    case Op::grant:
+    case Op::add_filter: {
+      const i64 result =
+          op == Op::grant
+              ? grant(own, asked.domain, asked.a, static_cast<Access>(asked.b), error)
+              : add_filter(own, asked.domain, {static_cast<i64>(asked.a), asked.b, asked.c}, error);
+      if (result == 0 && child != nullptr) settle(thread, *child);
+      return result;
+    }
     case Op::skip_clone: frame.skip_clone = asked.a != 0; return 0;
     case Op::run_thread:
       if (!own.is_host()) return -EPERM;

@@ -21,13 +21,19 @@ inline bool read_memory(void* to, u64 from, u64 size) {
 
 class NewCode {
  public:
-  NewCode(u64 address, u64 size, int key)
-      : address_(address), size_(size), key_(key), copy_(map_keyed(size, 0)), stubs_(key) {
-    if (copy_ != 0) sys(SYS_madvise, copy_, size, MADV_POPULATE_WRITE);
+  // The copy is executable for a moment before it moves, so it lies between two guards.
+  NewCode(u64 address, u64 size, int key) : address_(address), size_(size), key_(key), stubs_(key) {
+    constexpr u64 kLargest = u64{1} << 30;
+    guard_ = size <= kLargest ? reserve(size + 2 * kPage) : 0;
+    if (guard_ == 0 || !tag(guard_ + kPage, size, kReadWrite, 0)) return;
+    copy_ = guard_ + kPage;
+    sys(SYS_madvise, copy_, size, MADV_POPULATE_WRITE);
   }
   NewCode(const NewCode&) = delete;
   ~NewCode() {
-    if (copy_ != 0) sys(SYS_munmap, copy_, size_);
+    if (guard_ == 0) return;
+    sys(SYS_munmap, guard_, installed_ ? kPage : size_ + 2 * kPage);
+    if (installed_) sys(SYS_munmap, copy_ + size_, kPage);
   }
 
   u8* bytes() const { return pointer_to<u8>(copy_); }
@@ -38,7 +44,7 @@ class NewCode {
   // These three return 0, or -errno.
   i64 read_file(int descriptor, u64 offset) {
     if (copy_ == 0) return -ENOMEM;
-    for (u64 done = 0; done < size_;) {
+    for (u64 done = 0; descriptor >= 0 && done < size_;) {
       const i64 count = sys(SYS_pread64, descriptor, copy_ + done, size_ - done, offset + done);
       if (count == 0) break;
       if (count < 0 && count != -EINTR) return count;
@@ -55,7 +61,7 @@ class NewCode {
     if (!stubs_.seal() || !tag(copy_, size_, PROT_READ | PROT_EXEC, key_)) return -ENOMEM;
     const i64 moved = sys(SYS_mremap, copy_, size_, size_, MREMAP_MAYMOVE | MREMAP_FIXED, address_);
     if (moved < 0) give_up("the kernel failed to replace a mapping");
-    copy_ = 0;
+    installed_ = true;
     return 0;
   }
 
@@ -94,15 +100,19 @@ class NewCode {
   u64 address_;
   u64 size_;
   int key_;
-  u64 copy_;
+  u64 guard_ = 0;
+  u64 copy_ = 0;
+  bool installed_ = false;
   u64 refused_at_ = 0;
   Stubs stubs_;
 };
 
+inline constexpr int kInPlace = -2;  // for a descriptor, where -1 gives zeros
+
 // As mmap does with PROT_EXEC, over memory that the caller has reserved. Returns 0, or -errno.
 inline i64 load_code(u64 address, u64 size, int key, int descriptor, u64 offset) {
   NewCode code(address, size, key);
-  i64 result = descriptor >= 0 ? code.read_file(descriptor, offset) : code.read_in_place();
+  i64 result = descriptor == kInPlace ? code.read_in_place() : code.read_file(descriptor, offset);
   if (result == 0) result = code.install();
   if (result == -EACCES && code.refused_at() != 0 && the().policy != nullptr) {
     say("denied code that could change protection keys, at offset ",

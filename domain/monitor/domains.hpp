@@ -69,6 +69,15 @@ inline void release_key(int key) {
   the().spare_keys |= 1U << key;
 }
 
+// Has a bit that no parent has, if one of them is no signal that a domain can own.
+inline u64 signals_of(const Options& options) {
+  u64 set = 0;
+  for (const int number : options.owned_signals) {
+    if (number != 0) set |= signal_bit(number > 0 && number < kSignals ? number : SIGKILL);
+  }
+  return set;
+}
+
 // A child has nothing that its parent lacks.
 inline i64 check_options(const Domain& parent, const Options& options, Error& error) {
   constexpr u64 kSmallest = u64{64} << 10;
@@ -79,6 +88,10 @@ inline i64 check_options(const Domain& parent, const Options& options, Error& er
   }
   if (options.folder != nullptr && options.parent_files) {
     return fail(error, Cause::invalid, "give a domain a folder or its parent's files, not both");
+  }
+  if ((signals_of(options) & ~parent.ownable) != 0) {
+    return fail(error, Cause::invalid,
+                "owned_signals takes signals that the parent may own, and no faults");
   }
   if ((options.network && !parent.network) ||
       (options.standard_streams && !parent.standard_streams)) {
@@ -120,6 +133,8 @@ inline i64 create_domain(Domain& parent, const Options& options, Error& error) {
   domain.network = options.network;
   domain.standard_streams = options.standard_streams;
   domain.files = files;
+  domain.ownable = signals_of(options);
+  domain.deferred = 0;
   domain.folder = static_cast<int>(folder.release());
   domain.home = home;
   domain.heap_size = heap_size;
@@ -171,16 +186,38 @@ inline u32 end_family(Domain& domain, u64 id) {
   return family;
 }
 
+// Waiting is no reason to keep others waiting in settle().
+inline void doze(Thread& thread) {
+  const timespec moment{0, 200000};
+  intercept(thread);
+  sys(SYS_nanosleep, &moment, 0);
+}
+
+// Returns when every thread that runs in the domain has its new rights and filters.
+inline void settle(Thread& caller, const Domain& domain) {
+  const u64 edition = ++the().edition;
+  for (bool late = true; late;) {
+    late = false;
+    for_each_thread([&](const Thread& thread) {
+      const bool in_host = (thread.view->rights & no_access(0)) == 0;
+      if (&thread == &caller || (thread.inside & domain.family) == 0) return;
+      if (in_host || thread.armed >= edition) return;
+      late = true;
+      kick(thread.tid);
+    });
+    if (late) doze(caller);
+  }
+}
+
 inline void end_domain(Domain& domain, u64 id) { end_family(domain, id); }
 
-inline i64 destroy_domain(const Thread& caller, Domain& domain, u64 id) {
+inline i64 destroy_domain(Thread& caller, Domain& domain, u64 id) {
   const bool from_within = (caller.inside & domain.family) != 0;
   for (u32 busy = end_family(domain, id); busy != 0 && !from_within;) {
     const u32 family = std::exchange(busy, 0);
     for_each_thread([&](const Thread& thread) { busy |= thread.inside & family; });
     if (busy == 0) break;
-    const timespec moment{0, 200000};
-    sys(SYS_nanosleep, &moment, 0);
+    doze(caller);
     busy = end_family(domain, id);
   }
   if (from_within) return -EBUSY;
@@ -249,10 +286,6 @@ inline i64 grant(const Domain& owner, u64 child_id, u64 id, Access access, Error
   if (access == Access::read) child->granted |= no_access(key_of(id));
   if (access == Access::write) child->granted |= both_bits(key_of(id));
   update_rights();
-  // A thread that is running there takes its new rights in the monitor.
-  for_each_thread([child](const Thread& thread) {
-    if ((thread.inside >> child->key & 1) != 0) kick(thread.tid);
-  });
   return 0;
 }
 

@@ -19,6 +19,7 @@ inline i64 run_filter(Filtering next, const Filter& filter) {
   Domain& installer = *next.domain->parent;
   Frame frame(installer, installer.id);
   frame.filtering = &next;
+  narrow_descriptors(next.call);
   CallPacket packet = next.call;
   run_in(next.call.thread, frame, filter.entry, &packet, sizeof packet, filter.object);
   return frame.end == Frame::End::returned && frame.value != kRestart ? frame.value : -EPERM;
@@ -49,9 +50,6 @@ inline i64 add_filter(const Domain& parent, u64 id, const Filter& filter, Error&
   domain->filters[domain->filter_count] = filter;
   ++domain->filter_count;
   update_passing_calls();
-  for_each_thread([domain](const Thread& thread) {
-    if ((thread.inside & domain->family) != 0) kick(thread.tid);
-  });
   return 0;
 }
 
@@ -87,18 +85,6 @@ inline i64 stage_for_filter(Thread& thread, const Domain& own, Call& call, const
   char* room = call.make_room(asked.b);
   if (room == nullptr) return -E2BIG;
   return copy_in(thread, own, room, asked.a, asked.b) ? static_cast<i64>(word(room)) : -EFAULT;
-}
-
-inline i64 write_for_filter(Thread& thread, const Domain& own, Call& call, const Request& asked) {
-  char piece[kPage];
-  for (u64 done = 0; done < asked.c; done += sizeof piece) {
-    const u64 size = std::min(sizeof piece, asked.c - done);
-    if (!copy_in(thread, own, piece, asked.b + done, size) ||
-        !copy_out(thread, call.domain(), asked.a + done, piece, size)) {
-      return -EFAULT;
-    }
-  }
-  return 0;
 }
 
 }  // namespace privbox::monitor

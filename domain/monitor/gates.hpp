@@ -148,10 +148,12 @@ gate_code() {
     "mov 32(%rbx), %r12; mov 40(%rbx), %r13; mov 48(%rbx), %r14; mov 56(%rbx), %r15\n"
     "mov 64(%rbx), %rdi; mov 72(%rbx), %rsi; mov 80(%rbx), %rbp; mov 88(%rbx), %rbx\n"
     PRIVBOX_LOWER
-    // IRET is slow, and needless where rcx is to hold the target, as after a system call.
-    "pop %rax; pop %rcx; pop %rdx; cmpq $0, 8(%rsp); jne 1f\n"
-    "add $16, %rsp; popfq; pop %rsp; jmp *%rcx\n"
-  "1: iretq\n"
+    // After a call, rcx is free to hold the target. Otherwise it goes below the red zone: IRET
+    // would be slow, and QEMU before 9.1 faults on it in ring 3.
+    "cmpq $0, 48(%rsp); jne 1f\n"
+    "pop %rax; pop %rcx; pop %rdx; popfq; pop %rsp; jmp *%rcx\n"
+  "1: mov 32(%rsp), %rcx; mov 40(%rsp), %rax; mov %rax, (%rcx)\n"
+    "pop %rax; pop %rcx; pop %rdx; popfq; pop %rsp; ret $128\n"
   PRIVBOX_AT(leave_end)
 
   PRIVBOX_AT(borrow_call)

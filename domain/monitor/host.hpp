@@ -42,7 +42,7 @@ inline i64 admit_thread(Error& error) {
   thread->tid = static_cast<i32>(sys(SYS_gettid));
   thread->base.domain = &the().host();
   constexpr u64 kSavedRegisters = 6;
-  thread->monitor_sp = thread->slot() + kSlotSignalStack - 8 * (kSavedRegisters + 1);
+  thread->monitor_sp = thread->slot() + kSlotStackTop - 8 * (kSavedRegisters + 1);
   pointer_to<u64>(thread->monitor_sp)[kSavedRegisters] = address_of(label::first_event);
   host_thread = thread;
   return 0;
@@ -87,9 +87,9 @@ inline i64 host_code(const CallPacket& call) {
   if (call.number != SYS_mmap) {
     if (!is_page_range(arguments[0], size)) return -EINVAL;
     if (size == 0) return 0;
-    const i64 result = load_code(arguments[0], size, 0, -1, 0);
+    const i64 result = load_code(arguments[0], size, 0, kInPlace, 0);
     if (result != -ENOMEM || sys(SYS_mprotect, arguments[0], size, PROT_READ) != 0) return result;
-    return load_code(arguments[0], size, 0, -1, 0);
+    return load_code(arguments[0], size, 0, kInPlace, 0);
   }
   const int descriptor = (arguments[3] & MAP_ANONYMOUS) != 0 ? -1 : static_cast<int>(arguments[4]);
   if ((arguments[3] & MAP_SHARED) != 0) return -EACCES;
@@ -146,14 +146,6 @@ inline bool update_rights_in(ucontext_t& frame, u32 pkru_offset) {
   return stale;
 }
 
-// Runs the handler of a domain on a thread that has never used one.
-inline void pass_to_domain(siginfo_t& info) {
-  Error error;
-  if (admit_thread(error) != 0) return;
-  const Raised raised;
-  hold(*host_thread, info, ~u64{0});
-}
-
 // On a thread that has no slot, and so runs no domain. It starts with every right.
 inline void on_foreign_signal(int number, siginfo_t* info, ucontext_t* frame) {
   const bool stale = update_rights_in(*frame, the().pkru_offset);
@@ -166,11 +158,9 @@ inline void on_foreign_signal(int number, siginfo_t* info, ucontext_t* frame) {
     action = take_action(nullptr, the().host(), number);
     if (action.handler <= kIgnore) act_by_default(action, *info);
   }
+  if (!greeting && !for_host) defer(the().domains[the().signal_owner[number]], *info);
   set_rights(anchor.host_rights);
-  if (!greeting && !for_host) {
-    pass_to_domain(*info);
-    if (host_thread != nullptr) gate(Op::home, nullptr);
-  } else if (action.handler > kIgnore) {
+  if (action.handler > kIgnore) {
     const u64 mask = handler_mask(mask_of(*frame), action, number);
     sys(SYS_rt_sigprocmask, SIG_SETMASK, &mask, 0, sizeof mask);
     pointer_to<void(int, siginfo_t*, void*)>(action.handler)(number, info, frame);

@@ -80,7 +80,9 @@ class Rewriter {
   // The lazy binder's comes after `xor edx, edx`, so the flags are free for a check.
   bool guard_xrstor(u64 at) {
     const bool flags_free = at >= 2 && code_[at - 2] == 0x31 && code_[at - 1] == 0xd2;
-    if (!flags_free || in_.length < kJumpSize || is_relative()) return false;
+    // Only `xrstor [rsp + offset]`, which 32-bit code reads the same way, check and all.
+    const bool plain = in_.length == kJumpSize && code_[at + 2] == 0x6c && code_[at + 3] == 0x24;
+    if (!flags_free || !plain || code_[at] != 0x0f || address_ >> 33 == 0) return false;
     return jump_to(at, stubs_.add(address_ + at, [&](Stub& stub) {
       stub.checked_xrstor(code_ + at, in_.length);
       stub.jump(next(at));

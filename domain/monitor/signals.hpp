@@ -72,9 +72,14 @@ inline Action* actions_of(const Thread* thread, Domain& domain) {
 
 // Without SA_ONSTACK the kernel would write its frame wherever a domain points rsp, with all keys.
 inline i64 tell_kernel(int number, const Action& action) {
-  Action real{action.handler, action.flags & (SA_NOCLDSTOP | SA_NOCLDWAIT | SA_RESTART)};
+  // What a library asks must not end the process or change how it reaps its children.
+  const bool of_library = the().domains[the().signal_owner[number]].is_library();
+  Action real{action.handler,
+              action.flags & (of_library ? SA_RESTART : SA_NOCLDSTOP | SA_NOCLDWAIT | SA_RESTART)};
   if (is_trap_signal(number)) real.flags = 0;
-  if (action.handler > kIgnore || is_trap_signal(number)) {
+  const bool could_end_host =
+      number == SIGPIPE && action.handler == kDefault && the().policy == nullptr;
+  if (action.handler > kIgnore || is_trap_signal(number) || of_library || could_end_host) {
     real = {address_of(label::signal_entry), real.flags | SA_SIGINFO | SA_ONSTACK | kHasRestorer,
             anchor.restorer, ~u64{0}};
   }
@@ -91,9 +96,7 @@ inline i64 set_action(const Thread* thread, Domain& domain, int number, const Ac
   if (action == nullptr) return 0;
   if ((signal_bit(number) & kUnblockable) != 0) return -EINVAL;
   const Domain& owner = the().domains[the().signal_owner[number]];
-  const bool library = !domain.is_host() && !domain.program;
-  const bool stays_private =
-      library && (is_trap_signal(number) || number == __SIGRTMIN || number == __SIGRTMIN + 1);
+  const bool stays_private = domain.is_library() && (domain.ownable & signal_bit(number)) == 0;
   if (!stays_private && !domain.rules(owner.key) && owner.actions[number].handler != kDefault) {
     return -EBUSY;
   }
@@ -122,7 +125,7 @@ inline u64 handler_mask(u64 mask, const Action& action, int number) {
 // For a signal that reached the monitor although its owner has no handler.
 inline void act_by_default(const Action& action, const siginfo_t& info) {
   if (action.handler == kIgnore && !is_trap(info)) return;
-  if (is_trap_signal(info.si_signo)) die_by(info.si_signo);
+  if (is_trap_signal(info.si_signo) || info.si_signo == SIGPIPE) die_by(info.si_signo);
   send_to_thread(sys(SYS_gettid), info);
 }
 
@@ -170,6 +173,11 @@ inline void interrupt_monitor(Thread& thread, ucontext_t& frame, const siginfo_t
     ip = static_cast<greg_t>(address_of(label::borrow_fault));
     return;
   }
+  // A library that writes to a broken pipe gets EPIPE, and the host nothing.
+  if (info.si_signo == SIGPIPE && thread.phase == kBorrowing && the().policy == nullptr &&
+      info.si_pid == the().own->pid) {
+    return;
+  }
   hold(thread, info, mask_of(frame));
   mask_of(frame) |= ~kTraps;
   thread.real_mask = kUnknownMask;
@@ -202,7 +210,9 @@ inline bool on_signal(Thread* thread, ucontext_t* frame, siginfo_t* info, u64 fs
   }
   // Whoever jumps into a gate must not see the registers there, not even the flags.
   const bool in_gates = is_between(ip, label::start, label::end);
-  if ((in_gates && (is_trap(*info) || !(leaving || entering))) ||
+  // Nor may it move the frame on the signal stack, whose gaps would show what lay there before.
+  const bool moved = !leaving && word(regs[REG_RSP]) - anchor.arena < kArenaSize;
+  if ((in_gates && (is_trap(*info) || !(leaving || entering))) || moved ||
       static_cast<u16>(regs[REG_CSGSFS]) != kUserCode) {
     if (current.domain->is_host()) die_by(is_trap(*info) ? info->si_signo : SIGILL);
     thread->trap.si_signo = 0;
@@ -335,20 +345,34 @@ inline i64 call_handler(void* packet, void* handler) {
 
 inline void end_domain(Domain& domain, u64 id);
 
-inline void deliver_pending(Thread& thread, Frame& frame) {
-  set_real_mask(thread, ~kTraps);
-  siginfo_t info = thread.signal;
-  thread.pending = 0;
-  if (is_kick(info)) return;
+// A library's handler could make the code that it interrupted run again, through a filter. So it
+// waits for a thread that is in its domain.
+inline void defer(Domain& owner, const siginfo_t& info) {
+  const Locked locked(big_lock());
+  owner.deferred_info[info.si_signo] = info;
+  owner.deferred |= signal_bit(info.si_signo);
+  for_each_thread([&owner](const Thread& thread) {
+    const bool in_host = (thread.view->rights & no_access(0)) == 0;
+    if ((thread.inside >> owner.key & 1) != 0 && !in_host) kick(thread.tid);
+  });
+}
+
+// In place, if `frame` is the owner's.
+inline void deliver(Thread& thread, Frame* frame, Domain& owner, siginfo_t info) {
+  constexpr u64 kHarmless =
+      signal_bit(SIGCHLD) | signal_bit(SIGCONT) | signal_bit(SIGURG) | signal_bit(SIGWINCH);
   const int number = info.si_signo;
-  Domain& owner = the().domains[the().signal_owner[number]];
   const u64 id = owner.id;
   const Action action = take_action(&thread, owner, number);
-  if (action.handler <= kIgnore) return act_by_default(action, info);
-  if (&owner == frame.domain) {
-    if (push_frame(thread, frame, action, info)) return;
+  if (action.handler <= kIgnore) {
+    if (!owner.is_library()) return act_by_default(action, info);
+    if (action.handler == kDefault && (signal_bit(number) & kHarmless) == 0) end_domain(owner, id);
+    return;
+  }
+  if (frame != nullptr && frame->domain == &owner) {
+    if (push_frame(thread, *frame, action, info)) return;
     if (owner.is_host()) die_by(SIGSEGV);
-    return frame.finish(Frame::End::fault, SIGSEGV);
+    return frame->finish(Frame::End::fault, SIGSEGV);
   }
   const u64 mask = thread.mask;
   thread.mask = handler_mask(mask, action, number);
@@ -356,6 +380,28 @@ inline void deliver_pending(Thread& thread, Frame& frame) {
   run_in(thread, handler, address_of(&call_handler), &info, sizeof info, action.handler);
   thread.mask = mask;
   if (handler.has_failed()) end_domain(owner, id);
+}
+
+inline void deliver_pending(Thread& thread, Frame& frame) {
+  set_real_mask(thread, ~kTraps);
+  const siginfo_t info = thread.signal;
+  thread.pending = 0;
+  if (is_kick(info)) return;
+  Domain& owner = the().domains[the().signal_owner[info.si_signo]];
+  if (owner.is_library() && !owner.rules(frame.domain->key)) return defer(owner, info);
+  deliver(thread, &frame, owner, info);
+}
+
+inline void deliver_deferred(Thread& thread, Domain& owner) {
+  siginfo_t info;
+  {
+    const Locked locked(big_lock());
+    const u64 due = owner.deferred & ~thread.mask;
+    if (due == 0) return;
+    info = owner.deferred_info[__builtin_ctzll(due) + 1];
+    owner.deferred &= ~signal_bit(info.si_signo);
+  }
+  deliver(thread, nullptr, owner, info);
 }
 
 inline void deliver_trap(Thread& thread, Frame& frame, const siginfo_t& info) {

@@ -5,6 +5,7 @@
 #include <cpuid.h>
 #include <dirent.h>
 #include <sys/personality.h>
+#include <sys/resource.h>
 #include <sys/utsname.h>
 
 #include <cstdlib>
@@ -162,6 +163,11 @@ inline i64 make_state(Error& error) {
   monitor.argument_key = keys[2];
   monitor.pkru_offset = registers[1];
   monitor.low_page = low_page;
+  u64 limits[2] = {};
+  sys(SYS_getrlimit, RLIMIT_STACK, limits);
+  monitor.stack_top = getauxval(AT_RANDOM);
+  monitor.stack_limit =
+      monitor.stack_top - std::clamp(limits[0], u64{120} << 20, u64{1} << 36) - kSlotSize;
   monitor.next_fixed = state + kStateSize + kSlotSize;
   monitor.descriptors = pointer_to<std::atomic<u32>>(state + kDescriptors);
   monitor.own = pointer_to<Own>(state + kOwn);
@@ -172,6 +178,7 @@ inline i64 make_state(Error& error) {
   Domain& host = monitor.host();
   host.rights = anchor.host_rights;
   host.family = ~0U;
+  host.ownable = ~(kTraps | kUnblockable | signal_bit(__SIGRTMIN) | signal_bit(__SIGRTMIN + 1));
   host.network = host.standard_streams = true;
   host.files = Files::all;
   host.tails = pointer_to<Tail>(tails);
@@ -185,7 +192,8 @@ inline void take_signals() {
     sys(SYS_rt_sigaction, number, 0, &now, sizeof now.mask);
     if (now.handler == address_of(label::signal_entry)) continue;
     the().host().actions[number] = now;
-    if (now.handler > kIgnore || is_trap_signal(number)) tell_kernel(number, now);
+    if (now.handler > kIgnore || is_trap_signal(number) || number == SIGPIPE)
+      tell_kernel(number, now);
   }
 }
 

@@ -41,8 +41,8 @@ struct alignas(64) Context {
 };
 
 // The registers that are loaded after the keys are dropped. It lies in the memory of their owner.
-struct Tail {
-  u64 rax, rcx, rdx, rip, cs, flags, rsp, ss;
+struct alignas(64) Tail {
+  u64 rax, rcx, rdx, flags, rsp, rip, through_stack;
 };
 
 // What a gate and the kernel must read of a thread while it holds a domain's keys.
@@ -95,7 +95,11 @@ struct Domain {
   std::atomic<u32> filter_count;
   Filter filters[kMaxFilters];
   Action actions[kSignals];
+  u64 ownable;                // the signals that it may take
+  std::atomic<u64> deferred;  // those that came while other code ran
+  siginfo_t deferred_info[kSignals];
 
+  bool is_library() const { return key != 0 && !program; }
   bool is_host() const { return key == 0; }
   bool rules(int other_key) const { return (family >> other_key & 1) != 0; }
 };
@@ -137,7 +141,9 @@ inline constexpr u64 kSlotSize = u64{1} << 21;
 inline constexpr u64 kSlotFs = 0x4000;  // what the monitor's fs points to
 inline constexpr u64 kSlotHead = 0x5000;
 inline constexpr u64 kSlotStack = 0x10000;
-inline constexpr u64 kSlotSignalStack = 0xe0000;  // and the top of the stack
+inline constexpr u64 kSlotStackTop = 0xd0000;
+// A domain can have a frame put at the very bottom, so the handler needs room below it.
+inline constexpr u64 kSlotSignalStack = 0xe0000;
 inline constexpr u64 kSlotFrozen = 0x100000;
 inline constexpr u64 kSignalStackSize = 0x10000;
 inline constexpr u64 kFrozenSize = 0xff000;
@@ -159,7 +165,7 @@ struct Thread {
   std::atomic<i32> tid;     // 0 once the slot is free
   std::atomic<u32> inside;  // a bit for the key of each domain that it has a frame in
   Frame* frame;
-  u64 armed;                 // the edition of the wanted calls that the kernel has
+  std::atomic<u64> armed;    // the edition of the wanted calls that the kernel has
   u64 mask;                  // the signals that the running code believes blocked
   volatile u64 real_mask;    // those that are, or kUnknownMask
   volatile u64 mask_before;  // those that were when `signal` arrived
@@ -222,7 +228,9 @@ struct Monitor {
   u32 pkru_offset;  // in an XSAVE area
   u64 tls_image;    // the program's thread variables as they start out; public
   u64 tls_size;
-  u64 low_page;    // for a 32-bit system call
+  u64 low_page;     // for a 32-bit system call
+  u64 stack_limit;  // how far the host's first stack can grow
+  u64 stack_top;
   u64 next_fixed;  // a hint for the next heap or stack
   const Policy* policy;
   std::atomic<u64> edition;

@@ -81,7 +81,7 @@ inline i64 clean_code(u64 start, u64 end, const char* name, Error& error) {
     if (!PRIVBOX_DOMAIN_PROTECTS(scan)) return 0;
     const u64 first = page_of(at - std::min<u64>(at, 1024));
     const u64 last = std::min(size, round_up(at + 1024, kPage));
-    if (load_code(start + first, last - first, 0, -1, 0) == 0) continue;
+    if (load_code(start + first, last - first, 0, kInPlace, 0) == 0) continue;
     return fail(error, Cause::unsupported, "code at ", Hex{start + at},
                 " could change protection keys, and cannot be rewritten. Do not load ", name);
   }

@@ -57,7 +57,7 @@ inline i64 set_identity(u32 index) {
 
 // Neither way is inherited by a new thread or process.
 inline i64 intercept(Thread& thread) {
-  thread.armed = the().edition;
+  thread.armed = the().edition.load();
   if (anchor.interception == Interception::dispatch) {
     return sys(SYS_prctl, PR_SET_SYSCALL_USER_DISPATCH, PR_SYS_DISPATCH_ON, 0, 0,
                &thread.view->selector);

@@ -51,6 +51,25 @@ i64 while_none_held(u32 first, u32 last, Close close) {
   return result;
 }
 
+// A descriptor of the monitor's. The program shares the table, and may have had it held.
+class Temporary {
+ public:
+  explicit Temporary(i64 number) : number_(static_cast<int>(number)) {}
+  Temporary(const Temporary&) = delete;
+  ~Temporary() { reset(-EBADF); }
+
+  void reset(i64 number) {
+    if (number_ >= 0) while_none_held(number_, number_, [this] { return sys(SYS_close, number_); });
+    number_ = static_cast<int>(number);
+  }
+
+  // Or -errno.
+  int get() const { return number_; }
+
+ private:
+  int number_;
+};
+
 inline i64 rule_confined_close(Call& call) {
   const int descriptor = call.integer(call.number == SYS_close ? 0 : 1);
   if (descriptor == the().policy->log_descriptor) return -EBADF;
@@ -79,7 +98,7 @@ inline bool report_if_denied(int base, const char* path, bool writes, bool is_ab
   char parent[kMaxPath];
   char name[NAME_MAX + 2];
   char real[kMaxPath];
-  Descriptor file(is_about_name ? -ENOENT : locate(base, path));
+  Temporary file(is_about_name ? -ENOENT : locate(base, path));
   const bool by_parent = file.get() < 0 && split_path(path, parent, name);
   if (by_parent) file.reset(locate(base, parent));
   const i64 length = file.get() >= 0 ? real_path(file.get(), real) : -1;
@@ -89,7 +108,18 @@ inline bool report_if_denied(int base, const char* path, bool writes, bool is_ab
   return true;
 }
 
+// Nothing that the program leaves behind runs as its user.
+inline void drop_set_id_bits(Call& call, int index) { call[index] &= ~u64{S_ISUID | S_ISGID}; }
+
 inline i64 rule_confined_path(Call& call) {
+  switch (call.number) {
+    case SYS_creat:
+    case SYS_mknod: drop_set_id_bits(call, 1); break;
+    case SYS_open:
+    case SYS_mknodat: drop_set_id_bits(call, 2); break;
+    case SYS_openat: drop_set_id_bits(call, 3); break;
+    default: break;
+  }
   const i64 result = call.impersonate();
   if (result != -EACCES && result != -EXDEV) return result;
   const PathArguments& paths = paths_of(call);
@@ -123,6 +153,11 @@ inline i64 call_if_writable(Call& call, int descriptor) {
   const Held held(call.thread, descriptor);
   char real[kMaxPath];
   if (const i64 length = real_path(descriptor, real); length < 0) return length;
+  struct stat status {};
+  if ((call.number == SYS_chmod || call.number == SYS_fchmod || call.number == SYS_fchmodat) &&
+      (sys(SYS_fstat, descriptor, &status) != 0 || !S_ISDIR(status.st_mode))) {
+    drop_set_id_bits(call, call.number == SYS_fchmodat ? 2 : 1);
+  }
   const bool is_device = is_beneath(real, "/dev") && !is_beneath(real, "/dev/shm");
   if (real[0] != '/' || (is_allowed(real, true) && !is_device)) return call.impersonate();
   report_path(real, true, real);
@@ -140,9 +175,9 @@ inline i64 rule_confined_metadata(Call& call) {
   const bool is_base =
       *path == '\0' && where.follows >= 0 && (call.integer(where.follows) & AT_EMPTY_PATH) != 0;
   const int base = where.base(call);
-  const Descriptor file(is_base && base != AT_FDCWD
-                            ? sys(SYS_fcntl, base, F_DUPFD_CLOEXEC, 0)
-                            : locate(base, is_base ? "." : path, where.follows_links(call)));
+  const Temporary file(is_base && base != AT_FDCWD
+                           ? sys(SYS_fcntl, base, F_DUPFD_CLOEXEC, 0)
+                           : locate(base, is_base ? "." : path, where.follows_links(call)));
   if (file.get() < 0) return file.get();
   result = stage_descriptor(call, file.get());
   if (result < 0) return result;
@@ -166,7 +201,7 @@ i64 call_with_address(Call& call, u64 address, u32 size, Use use) {
   std::memcpy(&storage, pointer_to<void>(frozen), std::min<u64>(size, sizeof(sockaddr_un)));
   auto& local = reinterpret_cast<sockaddr_un&>(storage);
   if (local.sun_family != AF_UNIX || local.sun_path[0] == '\0') return call.impersonate();
-  const Descriptor file(locate(AT_FDCWD, local.sun_path));
+  const Temporary file(locate(AT_FDCWD, local.sun_path));
   if (file.get() < 0) return file.get();
   Writer(local.sun_path) << "/proc/thread-self/fd/" << file.get();
   const i64 staged = call.stage(&local, sizeof local);
@@ -211,6 +246,11 @@ inline i64 rule_confined_socket(Call& call) {
   const bool known =
       family == AF_UNIX || family == AF_INET || family == AF_INET6 || family == AF_NETLINK;
   return known ? call.impersonate() : -EAFNOSUPPORT;
+}
+
+// TCP_ZEROCOPY_RECEIVE changes mappings.
+inline i64 rule_confined_socket_option(Call& call) {
+  return call.integer(1) == kTcpLevel && call.integer(2) == 35 ? -ENOPROTOOPT : call.impersonate();
 }
 
 // Terminals and sockets, less what types into a terminal or takes one over.

@@ -16,7 +16,7 @@ inline constexpr char kVariableMark = '=';
 // What exec would say. The launcher reads the file again, inside the domain.
 inline i64 check_runnable(const char* path) {
   if (const i64 error = sys(SYS_faccessat2, AT_FDCWD, path, X_OK, AT_EACCESS)) return error;
-  const Descriptor file(sys(SYS_open, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
+  const Temporary file(sys(SYS_open, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
   if (file.get() == -EACCES) report_if_denied(AT_FDCWD, path, false, false);
   if (file.get() < 0) return file.get();
   Elf64_Ehdr header{};
@@ -81,8 +81,8 @@ inline i64 rule_exec(Call& call) {
   if (path == nullptr) return result;
   char real[kMaxPath];
   if (first != 0 && call.integer(0) != AT_FDCWD && *path != '/') {
-    const Descriptor file(*path != '\0' ? locate(call.integer(0), path)
-                                        : sys(SYS_fcntl, call[0], F_DUPFD_CLOEXEC, 0));
+    const Temporary file(*path != '\0' ? locate(call.integer(0), path)
+                                       : sys(SYS_fcntl, call[0], F_DUPFD_CLOEXEC, 0));
     result = file.get() < 0 ? file.get() : real_path(file.get(), real);
     if (result < 0) return result;
     path = real;

@@ -14,6 +14,10 @@
 
 namespace privbox::monitor {
 
+inline constexpr int kIpLevel = 0;
+inline constexpr int kTcpLevel = 6;
+inline constexpr int kIpv6Level = 41;
+
 namespace descriptors {
 
 inline constexpr u32 kLimit = 1 << 20;
@@ -121,6 +125,7 @@ class Descriptor {
 inline i64 rule_pass(Call& call) { return call.impersonate(); }
 inline i64 rule_adopt(Call& call) { return descriptors::adopt(call.domain(), call.impersonate()); }
 
+// It is pinned, and the last user closes it.
 inline i64 rule_close(Call& call) {
   if (!descriptors::pin(call.domain(), call.integer(0))) return -EBADF;
   the().descriptors[call.integer(0)] |= descriptors::kClosing;
@@ -177,21 +182,36 @@ inline i64 rule_sendto(Call& call) {
   return call[4] != 0 ? rule_address(call) : call.impersonate();
 }
 
-// Freezes a message's header and its vector. Returns the header, or null.
+// A call with a frozen argument can read those of all threads, so no pointer in it may lead there.
+inline bool is_foreign(const Call& call, const void* data, u64 size) {
+  return size != 0 && touches_arena(address_of(data), size) &&
+         !call.is_frozen(address_of(data), size);
+}
+
+// Returns the frozen vector, or null.
+inline iovec* freeze_vector(Call& call, u64 address, u64 count) {
+  const i64 frozen = count <= UIO_MAXIOV ? call.freeze(address, count * sizeof(iovec)) : -1;
+  if (frozen < 0) return nullptr;
+  auto* pieces = pointer_to<iovec>(frozen);
+  const auto leads_there = [&](iovec piece) {
+    return is_foreign(call, piece.iov_base, piece.iov_len);
+  };
+  return std::any_of(pieces, pieces + count, leads_there) ? nullptr : pieces;
+}
+
+inline i64 rule_write_vector(Call& call) {
+  if (call.frozen_start() == call.frozen_end() || call[2] == 0) return call.impersonate();
+  call[1] = address_of(freeze_vector(call, call[1], call[2]));
+  return call[1] != 0 ? call.impersonate() : -EFAULT;
+}
+
+// Returns the frozen header, or null.
 inline msghdr* freeze_message(Call& call) {
   msghdr header{};
-  if (!call.read(call[1], header) || header.msg_iovlen > UIO_MAXIOV) return nullptr;
-  const i64 pieces = call.freeze(address_of(header.msg_iov), header.msg_iovlen * sizeof(iovec));
-  if (pieces < 0) return nullptr;
-  header.msg_iov = pointer_to<iovec>(pieces);
-  const auto is_foreign = [&call](const void* data, u64 size) {
-    return size != 0 && touches_arena(address_of(data), size) &&
-           !call.is_frozen(address_of(data), size);
-  };
-  for (u64 index = 0; index < header.msg_iovlen; ++index) {
-    if (is_foreign(header.msg_iov[index].iov_base, header.msg_iov[index].iov_len)) return nullptr;
-  }
-  if (is_foreign(header.msg_name, header.msg_namelen)) return nullptr;
+  if (!call.read(call[1], header)) return nullptr;
+  header.msg_iov = freeze_vector(call, address_of(header.msg_iov), header.msg_iovlen);
+  if (header.msg_iov == nullptr || is_foreign(call, header.msg_name, header.msg_namelen))
+    return nullptr;
   const i64 frozen = call.stage(&header, sizeof header);
   if (frozen < 0) return nullptr;
   call[1] = frozen;
@@ -206,18 +226,25 @@ inline i64 rule_sendmsg(Call& call) {
   return header->msg_name != nullptr ? rule_address(call) : call.impersonate();
 }
 
-// Some options name a descriptor, map pages or hand one out.
+// Other options name a descriptor, map pages, hold a pointer or set up the firewall.
 inline i64 rule_socket_option(Call& call) {
-  constexpr int kTcp = 6;
-  constexpr int kZeroCopyReceive = 35;
-  constexpr int kPeerPidfd = 77;
   const int option = call.integer(2);
-  if (call.integer(1) == kTcp && option == kZeroCopyReceive) return -ENOPROTOOPT;
-  if (call.integer(1) == SOL_SOCKET &&
-      (option == SO_ATTACH_BPF || option == SO_ATTACH_REUSEPORT_EBPF || option == kPeerPidfd)) {
-    return -ENOPROTOOPT;
+  const auto is_among = [option](std::initializer_list<int> options) {
+    return std::ranges::find(options, option) != options.end();
+  };
+  bool plain = false;
+  switch (call.integer(1)) {
+    case SOL_SOCKET:
+      plain = (option >= SO_REUSEADDR && option <= SO_SNDTIMEO_OLD) ||
+              is_among({SO_ACCEPTCONN, SO_PROTOCOL, SO_DOMAIN});
+      break;
+    // Up to IP_FREEBIND, IPV6_V6ONLY and TCP_USER_TIMEOUT.
+    case kIpLevel: plain = option <= 15; break;
+    case kIpv6Level: plain = option >= 16 && option <= 26; break;
+    case kTcpLevel: plain = option <= 18; break;
+    default: break;
   }
-  return call.impersonate();
+  return plain ? call.impersonate() : -ENOPROTOOPT;
 }
 
 inline i64 rule_fcntl(Call& call) {

@@ -34,6 +34,11 @@ inline void lose(int key, u64 start, u64 size) {
   the().lost_keys |= 1U << key;
 }
 
+// The host would not notice if its stack grew into a domain's memory.
+inline bool is_stack_room(u64 address, u64 size) {
+  return address < the().stack_top && address + size > the().stack_limit;
+}
+
 inline i64 rule_mmap(Call& call) {
   constexpr int kHarmless = MAP_SHARED_VALIDATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK |
                             MAP_DENYWRITE | MAP_EXECUTABLE | MAP_32BIT | MAP_FIXED_NOREPLACE;
@@ -52,6 +57,8 @@ inline i64 rule_mmap(Call& call) {
   if ((flags & ~(kHarmless | kHints | MAP_FIXED)) != 0 || call[1] >= kUserEnd) return -ENOMEM;
   if (placed && !is_page_range(call[0], size)) return -EINVAL;
   if (placed && call[0] < kLowestAddress) return -EPERM;
+  if (descriptor < 0 && (flags & MAP_ANONYMOUS) == 0) return -EBADF;
+  if (is_stack_room(call[0], size + kPage)) return -EPERM;
   if (code && descriptor >= 0) {
     if (const i64 error = check_code_file(descriptor, call[5])) return error;
   }
@@ -124,9 +131,9 @@ inline i64 rule_mprotect(Call& call) {
     return result;
   }
   if ((kinds & regions::kind_bit(Region::shared)) != 0) return -EACCES;
-  i64 result = load_code(call[0], size, key, -1, 0);
+  i64 result = load_code(call[0], size, key, kInPlace, 0);
   if (result == -ENOMEM && tag(call[0], size, PROT_READ, key)) {
-    result = load_code(call[0], size, key, -1, 0);
+    result = load_code(call[0], size, key, kInPlace, 0);
   }
   if (result == 0) regions::record({call[0], call[0] + size, key, Region::code});
   return result;
@@ -147,6 +154,7 @@ inline i64 rule_mremap(Call& call) {
   const u32 kinds = regions::kinds_owned(key, call[0], call[0] + size);
   const bool shared = kinds == regions::kind_bit(Region::shared);
   if (!shared && kinds != regions::kind_bit(Region::plain)) return -EPERM;
+  if (is_stack_room(call[0], new_size)) return -ENOMEM;
   if (placed && regions::kinds_owned(key, call[4], call[4] + new_size) == 0) return -EPERM;
   const i64 moved = sys(SYS_mremap, call[0], size, new_size, call[3], call[4]);
   if (moved < 0) {

@@ -9,9 +9,14 @@
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
+#include <string_view>
+
 #include "descriptors.hpp"
 
 namespace privbox::monitor {
+
+inline constexpr const char* kLibraryRoots[] = {"/lib", "/lib64", "/usr/lib", "/usr/lib64",
+                                                "/usr/local/lib"};
 
 // Where a call has a path.
 struct PathArgument {
@@ -116,12 +121,39 @@ inline bool may_use(int descriptor, bool writes) {
   return device == 3 || device == 5 || (device >= 7 && device <= 9);
 }
 
-// What the dynamic loader needs, which is all that a library's constructor gets.
-inline i64 open_library(const char* path, u64 flags) {
-  Descriptor file(sys(SYS_open, path, (flags & O_PATH) | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
+inline bool is_beneath(std::string_view path, std::string_view root) {
+  return path.starts_with(root) &&
+         (path.size() == root.size() || path[root.size()] == '/' || root == "/");
+}
+
+// Returns the length, or -errno.
+inline i64 real_path(int descriptor, char (&path)[kMaxPath]) {
+  char link[64];
+  Writer(link) << "/proc/thread-self/fd/" << descriptor;
+  const i64 length = sys(SYS_readlink, link, path, sizeof path - 1);
+  path[std::max<i64>(length, 0)] = '\0';
+  return length == -ENOENT ? -EBADF : length;
+}
+
+// What the dynamic loader needs, which is all that a library's constructor gets. The system's
+// libraries are for every domain, and others only for one whose parent can open any file.
+inline i64 open_library(const Domain& domain, const char* path, u64 flags) {
+  Descriptor file(sys(SYS_open, path, O_PATH | O_CLOEXEC));
+  const bool is_cache = std::strcmp(path, "/etc/ld.so.cache") == 0;
+  char real[kMaxPath];
+  if (domain.parent->files != Files::all && !is_cache) {
+    if (file.get() < 0 || real_path(file.get(), real) < 0) return -ENOENT;
+    const auto holds = [&real](const char* root) { return is_beneath(real, root); };
+    if (std::ranges::none_of(kLibraryRoots, holds)) return -ENOENT;
+  }
+  struct stat status {};
   if (file.get() < 0) return file.get();
-  if (!may_use(file.get(), false)) return -EACCES;
-  if ((flags & O_PATH) != 0 || std::strcmp(path, "/etc/ld.so.cache") == 0) return file.release();
+  if (!may_use(file.get(), false) || sys(SYS_fstat, file.get(), &status) != 0) return -EACCES;
+  if ((flags & O_PATH) != 0) return file.release();
+  if (!S_ISREG(status.st_mode)) return -EACCES;
+  Writer(real) << "/proc/thread-self/fd/" << file.get();
+  file.reset(sys(SYS_open, real, O_RDONLY | O_CLOEXEC));
+  if (file.get() < 0 || is_cache) return file.release();
   Elf64_Ehdr header{};
   sys(SYS_pread64, file.get(), &header, sizeof header, 0);
   const bool library = std::memcmp(header.e_ident, ELFMAG, SELFMAG) == 0 && header.e_type == ET_DYN;
@@ -164,7 +196,7 @@ inline i64 rule_open(Call& call) {
   const char* path = freeze_path(call, where.path, result);
   if (path == nullptr) return result;
   if (call.frame.loading && (flags & ~O_CLOEXEC) == O_RDONLY) {
-    result = open_library(path, flags);
+    result = open_library(call.domain(), path, flags);
     if (result >= 0 || call.domain().files == Files::none) {
       return descriptors::adopt(call.domain(), result);
     }
@@ -189,7 +221,7 @@ inline i64 resolve(Call& call, PathArgument where, Descriptor& file) {
   file.reset(open_for(call.domain(), where.base(call), named ? parent : path, flags));
   const bool looks = call.number == SYS_newfstatat || call.number == SYS_stat;
   if (file.get() < 0 && call.frame.loading && looks && follows) {
-    file.reset(open_library(path, O_PATH));
+    file.reset(open_library(call.domain(), path, O_PATH));
   }
   if (file.get() < 0) return file.get();
   if (call.number == SYS_truncate && !may_use(file.get(), true)) return -EACCES;
@@ -232,7 +264,8 @@ inline i64 rule_fchmod(Call& call) {
 
 // The working directory is the whole process's. In a folder, it is the root.
 inline i64 rule_getcwd(Call& call) {
-  if (call.domain().files == Files::all || call.frame.loading) return call.impersonate();
+  const bool loads_anything = call.frame.loading && call.domain().parent->files == Files::all;
+  if (call.domain().files == Files::all || loads_anything) return call.impersonate();
   if (call[1] < 2) return -ERANGE;
   return call.write(call[0], "/") ? 2 : -EFAULT;
 }

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <span>
-#include <string_view>
 
 #include "paths.hpp"
 
@@ -22,11 +21,6 @@ struct Policy {
   int log_descriptor;
   std::atomic<u64>* logged;
 };
-
-inline bool is_beneath(std::string_view path, std::string_view root) {
-  return path.starts_with(root) &&
-         (path.size() == root.size() || path[root.size()] == '/' || root == "/");
-}
 
 inline bool is_allowed(const char* path, bool writes) {
   return std::ranges::any_of(the().policy->roots, [&](const char* root) {
@@ -85,15 +79,6 @@ inline void report_path(const char* path, bool writes, std::string_view allowing
   const char* action = writes ? "denied writing " : "denied reading ";
   if (hopeless) return say(action, shown, ". No flag allows it.");
   say(action, shown, ". To allow it: ", writes ? "--dir " : "--read ", flag);
-}
-
-// Returns the length, or -errno.
-inline i64 real_path(int descriptor, char (&path)[kMaxPath]) {
-  char link[64];
-  Writer(link) << "/proc/thread-self/fd/" << descriptor;
-  const i64 length = sys(SYS_readlink, link, path, sizeof path - 1);
-  path[std::max<i64>(length, 0)] = '\0';
-  return length == -ENOENT ? -EBADF : length;
 }
 
 }  // namespace privbox::monitor

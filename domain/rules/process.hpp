@@ -113,19 +113,21 @@ inline i64 rule_library_clone(Call& call) {
   end_program(*thread, thread->base);
 }
 
-// The kernel frees the slot, by clearing its tid, when the thread has left this memory.
+// The kernel frees a thread's slot, by clearing its tid. At an exec it would lack the key for that,
+// so the parent of a vfork does it.
 inline i64 clone_into(Thread& child, u64 flags) {
-  flags |= CLONE_SETTLS | CLONE_PARENT_SETTID | CLONE_CHILD_CLEARTID;
+  const bool waits = (flags & CLONE_VFORK) != 0;
+  flags |= CLONE_SETTLS | CLONE_PARENT_SETTID | (waits ? 0 : CLONE_CHILD_CLEARTID);
   i64 result = SYS_clone;
   register u64 r10 asm("r10") = address_of(&child.tid);
   register u64 r8 asm("r8") = child.slot() + kSlotFs;
   register Thread* r9 asm("r9") = &child;
   asm volatile("syscall; test %%rax, %%rax; jnz 1f; mov %%r9, %%rdi; call *%%rbx; 1:"
                : "+a"(result)
-               : "D"(flags), "S"(child.slot() + kSlotSignalStack), "d"(&child.tid), "r"(r10),
-                 "r"(r8), "r"(r9), "b"(&run_program_thread)
+               : "D"(flags), "S"(child.slot() + kSlotStackTop), "d"(&child.tid), "r"(r10), "r"(r8),
+                 "r"(r9), "b"(&run_program_thread)
                : "rcx", "r11", "cc", "memory");
-  if (result < 0) child.tid = 0;
+  if (result < 0 || waits) child.tid = 0;
   return result;
 }
 
@@ -137,6 +139,9 @@ inline i64 fork_program(Call& call) {
   }
   if (pid == 0) {
     adopt_fork(&call.thread);
+    if (const Action* own = std::exchange(call.thread.vfork_actions, nullptr)) {
+      std::copy_n(own, kSignals, call.domain().actions);
+    }
     prepare_child(call, call.frame);
   }
   set_real_mask(call.thread, ~kTraps);

@@ -61,9 +61,16 @@ inline i64 rule_library_kill(Call& call) {
   const i64 pid = sys(SYS_getpid);
   if (number < 0 || number >= kSignals) return -EINVAL;
   if (call.number != SYS_tkill && call.integer(0) != pid) return -EPERM;
-  const Domain& owner = the().domains[the().signal_owner[number]];
+  Domain& owner = the().domains[the().signal_owner[number]];
   if (number == 0 || (owns_signal(call.domain(), number) && owner.actions[number].handler != 0)) {
-    return call.number == SYS_kill ? call.impersonate() : sys(SYS_tgkill, pid, tid, number);
+    if (number == 0 || tid == call.thread.tid)
+      return sys(SYS_tgkill, pid, tid != 0 ? tid : pid, number);
+    // The thread that it names may be the host's.
+    siginfo_t info{};
+    info.si_signo = number;
+    info.si_pid = static_cast<pid_t>(pid);
+    defer(owner, info);
+    return 0;
   }
   if (tid != call.thread.tid) return -EPERM;
   call.frame.finish(Frame::End::fault, number);

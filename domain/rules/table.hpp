@@ -50,10 +50,10 @@ inline constexpr std::array<Rule, kCalls> kRules = [] {
   FREE(uname) FREE(sysinfo) FREE(times) FREE(getrusage) FREE(getrlimit) FREE(getpriority)
   FREE(time) FREE(gettimeofday) FREE(clock_gettime) FREE(clock_getres) FREE(getitimer)
   FREE(nanosleep) FREE(clock_nanosleep) FREE(pause) FREE(restart_syscall) FREE(sched_yield)
-  FREE(futex) FREE(futex_waitv) FREE(getrandom) FREE(getcpu) FREE(membarrier) FREE(capget)
+  FREE(futex) FREE(getrandom) FREE(getcpu) FREE(membarrier) FREE(capget)
   FREE(sched_getaffinity) FREE(sched_getparam) FREE(sched_getscheduler) FREE(sched_getattr)
   FREE(sched_get_priority_max) FREE(sched_get_priority_min) FREE(sched_rr_get_interval)
-  FREE(poll) FREE(select) FREE(rt_sigpending)
+  FREE(poll) FREE(select) FREE(rt_sigpending) PROGRAM(futex_waitv)
   RULE(ppoll, &rule_without_mask<3>, pass)
   RULE(pselect6, &rule_without_mask<5>, pass)
 
@@ -65,19 +65,21 @@ inline constexpr std::array<Rule, kCalls> kRules = [] {
   PROGRAM(get_mempolicy)
 
   // Descriptors.
-  ON_DESCRIPTOR(read) ON_DESCRIPTOR(write) ON_DESCRIPTOR(readv) ON_DESCRIPTOR(writev)
-  ON_DESCRIPTOR(pread64) ON_DESCRIPTOR(pwrite64) ON_DESCRIPTOR(preadv) ON_DESCRIPTOR(pwritev)
-  ON_DESCRIPTOR(preadv2) ON_DESCRIPTOR(pwritev2) ON_DESCRIPTOR(lseek) ON_DESCRIPTOR(fstat)
+  ON_DESCRIPTOR(read) ON_DESCRIPTOR(write) ON_DESCRIPTOR(readv)
+  ON_DESCRIPTOR(pread64) ON_DESCRIPTOR(pwrite64) ON_DESCRIPTOR(preadv)
+  ON_DESCRIPTOR(preadv2) ON_DESCRIPTOR(lseek) ON_DESCRIPTOR(fstat)
   ON_DESCRIPTOR(fstatfs) ON_DESCRIPTOR(fsync) ON_DESCRIPTOR(fdatasync) ON_DESCRIPTOR(flock)
   ON_DESCRIPTOR(ftruncate) ON_DESCRIPTOR(fallocate) ON_DESCRIPTOR(fadvise64)
   ON_DESCRIPTOR(readahead) ON_DESCRIPTOR(sync_file_range) ON_DESCRIPTOR(getdents)
   ON_DESCRIPTOR(getdents64) ON_DESCRIPTOR(fgetxattr) ON_DESCRIPTOR(flistxattr)
   ON_DESCRIPTOR(epoll_wait) ON_DESCRIPTOR(timerfd_settime) ON_DESCRIPTOR(timerfd_gettime)
+  RULE(writev, &rule_write_vector, pass, 1) RULE(pwritev, &rule_write_vector, pass, 1)
+  RULE(pwritev2, &rule_write_vector, pass, 1)
   RULE(epoll_pwait, &rule_without_mask<4>, pass, 1)
   RULE(epoll_pwait2, &rule_without_mask<4>, pass, 1)
   RULE(epoll_ctl, pass, pass, 0b101) RULE(sendfile, pass, pass, 0b11) RULE(tee, pass, pass, 0b11)
   RULE(splice, pass, pass, 0b101) RULE(copy_file_range, pass, pass, 0b101)
-  RULE(close, &rule_close, &rule_confined_close)
+  RULE(close, &rule_close, &rule_confined_close, 1)
   RULE(close_range, deny, &rule_close_range)
   RULE(dup, &rule_adopt, pass, 1)
   RULE(dup2, &rule_dup_onto, &rule_confined_close, 1)
@@ -100,7 +102,7 @@ inline constexpr std::array<Rule, kCalls> kRules = [] {
   RULE(sendmsg, &rule_sendmsg, &rule_confined_sendmsg, 1)
   RULE(sendmmsg, &rule_sendmmsg, &rule_sendmmsg, 1)
   RULE(setsockopt, &rule_socket_option, pass, 1)
-  RULE(getsockopt, &rule_socket_option, &rule_socket_option, 1)
+  RULE(getsockopt, &rule_socket_option, &rule_confined_socket_option, 1)
   ON_DESCRIPTOR(listen) ON_DESCRIPTOR(shutdown) ON_DESCRIPTOR(getsockname)
   ON_DESCRIPTOR(getpeername) ON_DESCRIPTOR(recvfrom) ON_DESCRIPTOR(recvmsg) ON_DESCRIPTOR(recvmmsg)
 
@@ -209,6 +211,20 @@ inline constexpr std::array<Rule, kCalls> kRules = [] {
 // clang-format on
 
 inline const PathArguments& paths_of(const Call& call) { return kRules[call.number].paths; }
+
+// The kernel reads 32 bits of a descriptor. A filter must not be shown more.
+inline void narrow_descriptors(Call& call) {
+  const Rule& rule = kRules[call.number];
+  if (rule.name == nullptr) return;
+  u32 places = rule.descriptors | (call.number == SYS_mmap ? 1 << 4 : 0);
+  if (call.number == SYS_dup2 || call.number == SYS_dup3) places |= 2;
+  for (const PathArgument& where : {rule.paths.first, rule.paths.second}) {
+    if (where.directory >= 0) places |= 1U << where.directory;
+  }
+  for (; places != 0; places &= places - 1) {
+    call[__builtin_ctz(places)] = static_cast<i64>(call.integer(__builtin_ctz(places)));
+  }
+}
 
 inline bool is_guarded([[maybe_unused]] i64 number) {
 #ifdef PRIVBOX_DOMAIN_TESTING

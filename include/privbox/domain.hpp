@@ -163,12 +163,20 @@ class domain {
     if (inside()) monitor::heap_release(0, block);
   }
 
-  // Access::none takes it away again.
+  // For a pointer that came from the domain: these copy only what the domain itself could reach.
+  [[nodiscard]] bool read(void* to, const void* theirs, std::size_t size) const {
+    return copy(to, theirs, size, false);
+  }
+  [[nodiscard]] bool write(void* theirs, const void* from, std::size_t size) const {
+    return copy(theirs, from, size, true);
+  }
+
+  // Access::none takes it away again. The change holds for every thread on return.
   Result<void> share(const Shared& memory, Access access) const {
     return request(monitor::Op::grant, memory.id_, static_cast<monitor::u64>(access));
   }
 
-  // Gives the domain a duplicate, and returns that one's number.
+  // Gives the domain a duplicate, and returns that one's number. Only the domain may close it.
   Result<int> share(int descriptor) const {
     Error error;
     const monitor::i64 given =
@@ -212,6 +220,11 @@ class domain {
     static_assert(alignof(T) <= 16, "A domain's heap aligns to 16 bytes. Allocate bytes instead.");
     if (count > ~std::size_t{0} / sizeof(T)) return nullptr;
     return static_cast<T*>(monitor::heap_allocate(id, count * sizeof(T)));
+  }
+
+  bool copy(void* to, const void* from, std::size_t size, bool inwards) const {
+    return monitor::ask(monitor::Op::copy, {id_, monitor::address_of(to), monitor::address_of(from),
+                                            size, inwards}) == 0;
   }
 
   Result<void> request(monitor::Op op, monitor::u64 a, monitor::u64 b, monitor::u64 c = 0) const {

@@ -104,6 +104,33 @@ TEST_F(Domains, ShareMemoryOnPurpose) {
   EXPECT_EQ(signal_of(writer.call(read_at, number)), SIGSEGV);
 }
 
+TEST_F(Domains, LoseSharedMemoryAtOnce) {
+  const domain one = make();
+  const domain::Shared memory = *domain::Shared::create(8);
+  auto* count = static_cast<volatile int*>(memory.data());
+  one.share(memory, domain::Access::write).value();
+  const auto write_on = [count] {
+    for (;;) *count = *count | 1;
+  };
+  const std::jthread writer([&] { EXPECT_EQ(signal_of(one.call(write_on)), SIGSEGV); });
+  while (*count == 0) usleep(100);
+  one.share(memory, domain::Access::none).value();
+  *count = 0;
+  usleep(10000);
+  EXPECT_EQ(*count, 0);
+}
+
+TEST_F(Domains, PointersFromThemAreFollowedWithTheirRights) {
+  const domain one = make();
+  int own = 5;
+  int* theirs = one.allocate<int>();
+  EXPECT_TRUE(one.write(theirs, &own, sizeof own));
+  EXPECT_TRUE(one.read(&own, theirs, sizeof own));
+  EXPECT_FALSE(one.write(&host_variable, &own, sizeof own));
+  EXPECT_FALSE(one.read(&own, &host_variable, sizeof own));
+  EXPECT_EQ(own + *theirs + host_variable, 11);
+}
+
 int recurse(int depth) {
   volatile char frame[512];
   frame[0] = static_cast<char>(depth);

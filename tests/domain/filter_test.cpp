@@ -74,6 +74,15 @@ TEST_F(Filters, CopyOnlyWhatTheCallerCanReach) {
   EXPECT_STREQ(secret, "secret");
 }
 
+TEST_F(Filters, SeeWhatTheKernelWill) {
+  domain one = make();
+  one.filter(SYS_close, [](Call& call) { return call.argument(0); }).value();
+  EXPECT_EQ(call_from(one, SYS_close, 1L << 32 | 7), 7);
+  one.filter(SYS_getpid, [](Call& call) { return call.text(0), call.proceed(); }).value();
+  EXPECT_EQ(call_from(one, SYS_getpid, 0x7000), -EFAULT);
+  EXPECT_EQ(call_from(one, SYS_getpid, 0), getpid());
+}
+
 TEST_F(Filters, NestFromChildToParent) {
   domain parent = make();
   parent.filter(500, [](Call& call) { return call.argument(0) * 10 + 3; }).value();

@@ -77,12 +77,14 @@ TEST_F(Libraries, HandleTheirOwnFaults) {
   EXPECT_EQ(*probe(text_in(one, "a")), 'a');
 }
 
-TEST_F(Libraries, HandleSignalsThatComeWhileTheHostRuns) {
-  const domain one = with_plugin();
+TEST_F(Libraries, GetSignalsThatCameWhileTheHostRan) {
+  const domain one = with_plugin({.owned_signals = {SIGUSR2}});
+  const auto caught = *one.gate<int()>("caught_so_far");
   ASSERT_EQ(*(*one.gate<int(int)>("catch_signal"))(SIGUSR2), 0);
   raise(SIGUSR2);
+  EXPECT_EQ(*caught(), SIGUSR2);
   std::thread([] { raise(SIGUSR2); }).join();
-  EXPECT_EQ(*(*one.gate<int()>("caught_so_far"))(), 2 * SIGUSR2);
+  EXPECT_EQ(*caught(), 2 * SIGUSR2);
 }
 
 TEST_F(Libraries, WriteInTheirFolder) {
@@ -90,6 +92,14 @@ TEST_F(Libraries, WriteInTheirFolder) {
   const domain one = with_plugin({.folder = folder.path()});
   EXPECT_EQ(*(*one.gate<int(const char*, const char*)>("save"))("/note", "kept"), 0);
   EXPECT_EQ(read_file(folder / "note"), "kept");
+}
+
+TEST_F(Libraries, OfANestedDomainAreTheSystems) {
+  const auto nest = [] {
+    const domain child = make();
+    return child.load("libm.so.6") && !child.load(PLUGIN) ? *(*child.gate<int(int)>("abs"))(-3) : 0;
+  };
+  EXPECT_EQ(*make().call(nest), 3);
 }
 
 TEST_F(Libraries, SayWhatIsMissing) {

@@ -55,8 +55,8 @@ int install(int number) {
 }
 
 TEST_F(Signals, HaveOneOwnerWhomAParentOverrides) {
-  const domain one = make();
-  const domain two = make();
+  const domain one = make({.owned_signals = {SIGUSR1}});
+  const domain two = make({.owned_signals = {SIGUSR1}});
   EXPECT_EQ(*one.call(install, SIGUSR1), 0);
   EXPECT_EQ(*two.call(install, SIGUSR1), EBUSY);
   EXPECT_EQ(*one.call([] { return raise(SIGUSR1), handled; }), 1);
@@ -68,6 +68,36 @@ TEST_F(Signals, HaveOneOwnerWhomAParentOverrides) {
   EXPECT_EQ(host_count, 1);
   EXPECT_EQ(*one.call(install, SIGUSR1), EBUSY);
   EXPECT_EQ(call_from(one, SYS_kill, getppid(), 0), -EPERM);
+}
+
+TEST_F(Signals, OfALibraryNeverInterruptTheHost) {
+  domain one = make({.owned_signals = {SIGUSR1}});
+  int filtered = 0;
+  one.filter(500, [&](auto&) { return ++filtered; }).value();
+  one.call([] { signal(SIGUSR1, [](int) { sys(500); }); }).value();
+  raise(SIGUSR1);
+  EXPECT_EQ(filtered, 0);
+  one.call([] {}).value();
+  EXPECT_EQ(filtered, 1);
+}
+
+TEST_F(Signals, OfALibraryCannotEndTheHost) {
+  const domain one = make();
+  one.call([] { signal(SIGCHLD, SIG_IGN), signal(SIGALRM, SIG_DFL); }).value();
+  EXPECT_EQ(in_child([] { return 5; }), 5);
+  EXPECT_EQ(call_from(one, SYS_alarm, 1), -EPERM);
+  int* ends = one.allocate<int>(2);
+  call_from(one, SYS_pipe, ends);
+  call_from(one, SYS_close, ends[0]);
+  EXPECT_EQ(call_from(one, SYS_write, ends[1], "x", 1), -EPIPE);
+  EXPECT_EQ(in_child([] { return raise(SIGPIPE); }), 128 + SIGPIPE);
+  const auto wait_for_alarm = [] {
+    signal(SIGALRM, SIG_DFL);
+    for (ualarm(1000, 0);;) pause();
+  };
+  EXPECT_EQ(make({.owned_signals = {SIGALRM}}).call(wait_for_alarm).error().cause,
+            domain::Cause::ended);
+  EXPECT_FALSE(domain::create({.owned_signals = {SIGSEGV}}));
 }
 
 TEST_F(Signals, OfTheHostArriveAnywhereAndChangeNothing) {
