@@ -3,11 +3,13 @@ find_package(CLI11 REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(libdw REQUIRED IMPORTED_TARGET libdw libelf)
 include(GNUInstallDirs)
+add_subdirectory(confine)
 add_subdirectory(preload)
 
 add_executable(privbox_cli main.cpp doctor.cpp launch.cpp run.cpp status.cpp verify.cpp
-  child.cpp explain.cpp symbols.cpp explain/boxed_code.cpp explain/disassembly.cpp explain/print.cpp
+  child.cpp confine.cpp explain.cpp symbols.cpp explain/boxed_code.cpp explain/disassembly.cpp explain/print.cpp
   explain/record.cpp explain/report.cpp profile.cpp profile/loops.cpp profile/print.cpp)
+add_dependencies(privbox_cli privbox-confine)
 set_target_properties(privbox_cli PROPERTIES OUTPUT_NAME privbox)
 target_include_directories(privbox_cli PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_compile_definitions(privbox_cli PRIVATE PRIVBOX_VERSION="${PROJECT_VERSION}"

@@ -27,6 +27,7 @@ inline const Command& require_command(const CLI::App& command, const Command& wo
 }
 
 void add_run(CLI::App& app, const Command& words);
+void add_confine(CLI::App& app, const Command& words);
 void add_explain(CLI::App& app, const Command& words, int& status);
 void add_profile(CLI::App& app, const Command& words, int& status);
 

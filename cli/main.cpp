@@ -18,6 +18,7 @@ int run(int argc, char** argv) {
   add_status(app, status);
   Command words;
   add_run(app, words);
+  add_confine(app, words);
   add_explain(app, words, status);
   add_profile(app, words, status);
   char** const dashes = std::find(argv, argv + argc, std::string_view("--"));

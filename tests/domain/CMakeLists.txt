@@ -6,8 +6,14 @@ add_executable(domain_tests domain_test.cpp files_test.cpp filter_test.cpp libra
   signal_test.cpp)
 target_link_libraries(domain_tests PRIVATE privbox::compiled GTest::gtest_main)
 
+# With a monitor whose defences can be turned off. No other target has one.
+add_executable(bypass_tests bypass_code_test.cpp bypass_memory_test.cpp bypass_process_test.cpp
+  ${PROJECT_SOURCE_DIR}/domain/privbox_domain.cpp)
+target_include_directories(bypass_tests PRIVATE ${PROJECT_SOURCE_DIR}/include)
+target_compile_definitions(bypass_tests PRIVATE PRIVBOX_COMPILED= PRIVBOX_DOMAIN_TESTING)
+target_link_libraries(bypass_tests PRIVATE privbox::Zydis GTest::gtest_main)
 
-foreach(target IN ITEMS domain_tests)
+foreach(target IN ITEMS domain_tests bypass_tests)
   target_compile_definitions(${target} PRIVATE PLUGIN="$<TARGET_FILE:domain_plugin>")
   target_compile_options(${target} PRIVATE -O1)
   add_dependencies(${target} domain_plugin)
@@ -15,3 +21,17 @@ foreach(target IN ITEMS domain_tests)
   set_tests_properties(domain.${target} PROPERTIES TIMEOUT 300
     SKIP_REGULAR_EXPRESSION "PASSED  \\] 0 tests")
 endforeach()
+
+add_executable(domain_with_box with_box.cpp)
+target_link_libraries(domain_with_box PRIVATE privbox::privbox)
+target_compile_options(domain_with_box PRIVATE -O0)
+add_executable(domain_confined confined.c)
+
+find_program(PRIVBOX_PYTHON python3 HINTS /usr/bin REQUIRED)
+set(programs env PYTHONPATH=${PROJECT_SOURCE_DIR}/tools/lib PRIVBOX_BUILD_DIR=${PROJECT_BINARY_DIR}
+  ${PRIVBOX_PYTHON} -B ${CMAKE_CURRENT_SOURCE_DIR}/test_programs.py --verbose)
+add_test(NAME domain.programs COMMAND ${programs} Library Confine)
+set_tests_properties(domain.programs PROPERTIES TIMEOUT 600
+  SKIP_REGULAR_EXPRESSION "\nOK \\(skipped=")
+add_test(NAME domain.guest COMMAND ${programs} Guest)
+set_tests_properties(domain.guest PROPERTIES TIMEOUT 1500 LABELS guest)

@@ -1,0 +1,16 @@
+// SPDX-License-Identifier: MIT
+// The launcher's command line, which `privbox confine` and the monitor's exec both write:
+//
+//   privbox-confine STATE ROOT... -- PATH ARGUMENT...
+//
+// STATE is kFirst, or what the first launcher found out. Each ROOT is `w` or `r` and a real path.
+// The program's variables are the launcher's, each after kVariableMark.
+#pragma once
+
+namespace privbox::cli::confine {
+
+inline constexpr const char* kFirst = "first";
+inline constexpr const char* kEndOfRoots = "--";
+inline constexpr char kVariableMark = '=';
+
+}  // namespace privbox::cli::confine

@@ -1,0 +1,88 @@
+// SPDX-License-Identifier: MIT
+// What a confined program can and cannot do. Prints one line for each probe; test_programs.py runs
+// it free and confined. Its argument is a file of the test's, outside the program's directory.
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <setjmp.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/un.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static void report(const char* name, long result) {
+  printf("%s %s\n", name, result < 0 ? strerrorname_np(errno) : "ok");
+}
+
+static volatile sig_atomic_t caught;
+static sigjmp_buf recovery;
+
+static void count(int number) { caught += number; }
+static void recover(int number) { siglongjmp(recovery, number); }
+
+static void* open_it(void* path) {
+  report("thread", open(path, O_RDONLY));
+  return NULL;
+}
+
+static void* wait_for_ever(void* unused) {
+  while (pause() != 0) {
+  }
+  return unused;
+}
+
+static void harmless(char** words) {
+  report("umask", umask(027) != (mode_t)-1 && umask(022) == 027 ? 0 : -1);
+  report("setsid", setsid());
+  signal(SIGALRM, count);
+  ualarm(1000, 1000);
+  while (caught == 0) pause();
+  ualarm(0, 0);
+  signal(SIGSEGV, recover);
+  if (sigsetjmp(recovery, 1) == 0)
+    *(volatile char*)mmap(NULL, 1, 0, MAP_PRIVATE | MAP_ANON, -1, 0) = 1;
+  pthread_t thread;
+  pthread_create(&thread, NULL, wait_for_ever, NULL);
+  report("setuid", setuid(getuid()));
+  report("cancel", pthread_cancel(thread) == 0 && pthread_join(thread, NULL) == 0 ? 0 : -1);
+  pid_t child = 0;
+  errno = posix_spawn(&child, "./missing", NULL, NULL, words, environ);
+  report("spawn", errno != 0 ? -1 : 0);
+  report("handler", signal(SIGALRM, SIG_IGN) == count ? 0 : -1);
+  char own[4096] = "";
+  report("exe",
+         readlink("/proc/self/exe", own, sizeof own - 1) > 0 && strstr(own, "confined") ? 0 : -1);
+  closefrom(3);
+}
+
+int main(int word_count, char** words) {
+  if (word_count != 3) return 2;
+  char* outside = words[1];
+  harmless(words);
+  report("open", open(outside, O_RDONLY));
+  pthread_t thread;
+  pthread_create(&thread, NULL, open_it, outside);
+  pthread_join(thread, NULL);
+  report("link", link(outside, "hard") == 0 ? unlink("hard") : -1);
+  report("symlink", symlink(outside, "soft") == 0 ? open("soft", O_RDONLY) : 0);
+  report("chmod", chmod("soft", 0644));
+  report("times", utimensat(AT_FDCWD, outside, NULL, 0));
+  report("truncate", truncate(outside, 6));
+  report("own_link", lchown("soft", getuid(), -1) == 0 ? unlink("soft") : -1);
+  struct sockaddr_un address = {AF_UNIX, ""};
+  strncpy(address.sun_path, words[2], sizeof address.sun_path - 1);
+  report("connect", connect(socket(AF_UNIX, SOCK_DGRAM, 0), (void*)&address, sizeof address));
+  report("mem", open("/proc/self/mem", O_RDONLY));
+  report("parent", kill(getppid(), 0));
+  report("rwx", (long)mmap(NULL, 1, PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANON, -1, 0));
+  report("vm_readv", syscall(SYS_process_vm_readv, getpid(), NULL, 0, NULL, 0, 0));
+  return 0;
+}

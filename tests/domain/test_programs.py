@@ -1,0 +1,210 @@
+# SPDX-License-Identifier: MIT
+"""`privbox confine`, the example, and a domain beside a box: on this kernel, or in the guest."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+from harness.common import built, environment, guest_command, module_command
+
+IN_GUEST = "PRIVBOX_INTERCEPT" in os.environ
+GIT = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_AUTHOR_DATE": "1700000000 +0000", "TZ": "UTC"}
+GIT |= {"GIT_COMMITTER_DATE": GIT["GIT_AUTHOR_DATE"], "LC_ALL": "C"}
+
+
+def run(command, directory=None, **variables):
+    return subprocess.run(
+        command,
+        cwd=directory,
+        env=environment(**variables),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=600,
+        check=False,
+    )
+
+
+def confine(*words):
+    return [built("bin/privbox"), "confine", *words]
+
+
+class WithDomains(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        probe = run([built("bin/example-domain")])
+        if probe.returncode == 77 and not IN_GUEST:
+            raise unittest.SkipTest(probe.stderr)
+        cls.example = probe
+
+
+class Library(WithDomains):
+    def test_the_example_contains_zlib(self):
+        self.assertEqual(self.example.returncode, 0, self.example)
+        self.assertIn("wild write: the domain stopped with SIGSEGV", self.example.stdout)
+        self.assertIn("stray open: /etc/passwd: Permission denied", self.example.stdout)
+
+    def test_a_program_without_domains_has_no_monitor(self):
+        self.assertNotIn(b"privbox_domain_gate", built("bin/example-hello").read_bytes())
+        self.assertIn(b"privbox_domain_gate", built("bin/example-domain").read_bytes())
+
+    def test_an_unknown_way_to_intercept_is_refused(self):
+        result = run([built("bin/example-domain")], PRIVBOX_INTERCEPT="x")
+        self.assertIn("must be auto, delegate or dispatch", result.stderr)
+
+    def test_a_box_gives_way_in_mode_auto(self):
+        rest = "after: native\nfrom a box: filtered\nin a domain: filtered\n"
+        result = run([built("bin/domain_with_box")])
+        self.assertTrue(result.stdout.endswith(rest), result)
+        if IN_GUEST:
+            self.assertEqual(result.stdout, "before: boxed\n" + rest)
+        result = run([built("bin/domain_with_box")], DOMAIN_FIRST="1")
+        self.assertEqual(result.stdout, "before: native\n" + rest)
+
+    def test_a_box_that_is_demanded_is_an_error_in_either_order(self):
+        for mode in ["user", "kernel"] if IN_GUEST else ["user"]:
+            result = run([built("bin/domain_with_box")], PRIVBOX_MODE=mode)
+            self.assertIn("before: boxed\nrefused: a process cannot have both", result.stdout)
+            result = run([built("bin/domain_with_box")], PRIVBOX_MODE=mode, DOMAIN_FIRST="1")
+            self.assertEqual(result.returncode, 1)
+            self.assertIn("this process has domains", result.stderr)
+
+
+class Confine(WithDomains):
+    @classmethod
+    def setUpClass(cls):
+        super().setUpClass()
+        probe = run(confine("--", "true"))
+        if "no Landlock" in probe.stderr and not IN_GUEST:
+            raise unittest.SkipTest(probe.stderr)
+
+    def setUp(self):
+        self.top = Path(self.enterContext(tempfile.TemporaryDirectory())).resolve()
+        self.inside, self.outside = self.top / "in", self.top / "in side's"
+        self.inside.mkdir()
+        self.outside.mkdir()
+        self.secret = self.outside / "secret"
+        self.secret.write_text("secret")
+
+    def shell(self, script, *flags, **variables):
+        command = confine("--dir", ".", *flags, "--", "sh", "-c", script, "sh", self.secret)
+        return run(command, self.inside, **variables)
+
+    def assert_same_as_free(self, script):
+        free = run(["sh", "-ec", script], self.outside, HOME=str(self.outside), **GIT)
+        confined = self.shell(f"set -e; {script}", HOME=str(self.inside), **GIT)
+        self.assertEqual((free.returncode, confined.returncode), (0, 0), confined.stderr)
+        self.assertEqual(confined.stdout, free.stdout)
+        self.assertGreater(len(free.stdout), 20)
+
+    def test_sqlite3(self):
+        self.assert_same_as_free("""sqlite3 db 'pragma journal_mode=wal; create table t as
+            with recursive c(n) as (select 1 union all select n + 1 from c where n < 5000)
+            select n, n * n % 97 m from c; create index i on t(m); vacuum'
+            sqlite3 db 'pragma integrity_check; select m, sum(n) from t group by m' .sha3sum""")
+
+    def test_git(self):
+        self.assert_same_as_free("""git init -q -b main one; cd one
+            git config user.name a; git config user.email a@localhost
+            seq 5000 > a; git add a; git commit -qm one; echo b >> a; git commit -qam two
+            git gc -q; git clone -q --no-local . ../two; git -C ../two fsck
+            git -C ../two log --stat; git -c pack.threads=2 repack -adfq; git blame a | tail -2""")
+
+    def test_zip(self):
+        self.assert_same_as_free("""mkdir d; seq 20000 > d/a; touch -d 2020-01-01 d/a d
+            zip -qrX out.zip d; sha256sum out.zip""")
+
+    def test_nginx_serves_under_wrk(self):
+        result = run(module_command("domain_nginx", "confined"))
+        self.assertEqual(result.returncode, 0, result.stderr)
+        self.assertGreater(json.loads(result.stdout)["confined"]["requests"], 0)
+
+    def test_a_program_does_what_is_harmless_and_nothing_else(self):
+        listener = self.enterContext(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+        listener.bind(str(self.outside / "socket"))
+        probe = [built("bin/domain_confined"), self.secret, self.outside / "socket"]
+        outputs = [
+            run(command, self.inside)
+            for command in (probe, confine("--dir", ".", "--read", probe[0], "--", *probe))
+        ]
+        free, confined = (dict(map(str.split, each.stdout.splitlines())) for each in outputs)
+        self.assertEqual(free, dict.fromkeys(free, "ok") | {"spawn": "ENOENT"})
+        files = "open thread link symlink chmod times truncate connect mem rwx"
+        expected = dict.fromkeys(files.split(), "EACCES") | {"parent": "EPERM", "vm_readv": "EPERM"}
+        self.assertEqual(confined, free | expected, outputs[1].stderr)
+
+    def test_a_denial_is_logged_once_with_a_flag_that_works(self):
+        result = self.shell('cat "$1"; (env -i cat "$1"); echo > "$1"')
+        self.assertEqual(result.stderr.count("Permission denied"), 3)
+        logged = [line for line in result.stderr.splitlines() if line.startswith("privbox:")]
+        self.assertEqual(len(logged), 2, logged)
+        for line, script in zip(logged, ['cat "$0"', 'echo x > "$0"'], strict=True):
+            flag = line.partition("To allow it: ")[2]
+            again = f'"$0" confine {flag} -- sh -c "$1" "$2"'
+            result = run(["bash", "-c", again, built("bin/privbox"), script, self.secret])
+            self.assertEqual((result.returncode, result.stderr), (0, ""))
+
+    def test_read_does_not_allow_writing(self):
+        result = self.shell('cat "$1"; rm -f "$1"; chmod 0 "$1"', "--read", self.outside)
+        self.assertEqual(result.stdout, "secret")
+        self.assertEqual(result.stderr.count("Permission denied"), 2)
+        self.assertNotEqual(self.secret.stat().st_mode & 0o777, 0)
+
+    def test_exec_enters_the_monitor_before_a_preloaded_library(self):
+        plugin = built("lib/libdomain_plugin.so")
+        result = self.shell(f"LD_PRELOAD='{plugin}' PLUGIN_SPEAKS=1 /bin/true", "--read", plugin)
+        self.assertEqual(result.stdout, "confined\n")
+
+    def test_scripts_arguments_variables_and_statuses_pass_through(self):
+        script = self.inside / "script"
+        script.write_text('#!/bin/sh -e\necho "$0|$1|$#|$X"; exit 9\n')
+        script.chmod(0o755)
+        result = self.shell("./script 'a b' $(seq 20000)", X="$y z")
+        self.assertEqual((result.stdout, result.returncode), ("./script|a b|20001|$y z\n", 9))
+        self.assertEqual(self.shell("kill -SEGV $$").returncode, -11)
+        self.assertEqual(self.shell("./missing").returncode, 127)
+
+    def test_no_set_id_file_is_left(self):
+        self.assertEqual(self.shell(": > file; chmod 6755 file").returncode, 0)
+        self.assertEqual((self.inside / "file").stat().st_mode & 0o7777, 0o755)
+
+    def test_bad_flags_are_refused(self):
+        for flags, status, text in [
+            (["--dir", "/no/such", "--", "true"], 2, "No such file"),
+            (["--read", "/", "--", "true"], 2, "shows the monitor's memory"),
+            (["--dir", "/usr", "--", "true"], 2, "which the monitor loads"),
+            (["--dir", built("lib"), "--", "true"], 2, "which the monitor loads"),
+            (["--dir", self.inside], 2, "no command"),
+            (["--", "no-such-program"], 127, "no such program"),
+        ]:
+            result = run(confine(*flags))
+            self.assertEqual(result.returncode, status, result)
+            self.assertIn(text, result.stderr)
+
+
+class Guest(unittest.TestCase):
+    def test_everything_with_each_way_that_this_machine_lacks(self):
+        """PRIVBOX_TEST_WAYS="delegate dispatch" runs both in any case."""
+        lacks_domains = run(confine("--", "true")).returncode != 0
+        ways = os.environ.get("PRIVBOX_TEST_WAYS", "delegate" + " dispatch" * lacks_domains)
+        script = """for way in $4; do export PRIVBOX_INTERCEPT=$way
+            "$0" --gtest_brief=1; "$1" --gtest_brief=1; "$2" -B "$3" Library Confine; done"""
+        programs = [built("bin/domain_tests"), built("bin/bypass_tests"), sys.executable]
+        command = guest_command(["sh", "-ec", script, *programs, Path(__file__).resolve(), ways])
+        self.assertEqual(subprocess.run(command, check=False).returncode, 0)
+
+    def test_without_keys_nothing_runs(self):
+        script = '"$0"; echo $?; "$1" confine -- echo ran; echo $?'
+        programs = [built("bin/example-domain"), built("bin/privbox")]
+        result = run(guest_command(["sh", "-c", script, *programs], "--cpus=1", "--append=nopku"))
+        self.assertEqual(result.stdout, "77\n126\n")
+        self.assertEqual(result.stderr.count("need protection keys (PKU)"), 2)
+
+
+if __name__ == "__main__":
+    unittest.main()
