@@ -32,3 +32,7 @@ endforeach()
 
 add_executable(bench-translation translation/main.cpp)
 target_link_libraries(bench-translation PRIVATE privbox::c benchmark::benchmark)
+
+add_executable(bench-domain domain/main.cpp)
+target_link_libraries(bench-domain PRIVATE privbox::compiled)
+target_link_options(bench-domain PRIVATE LINKER:-z,now)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from . import bench_report, bench_runs, projection
+from . import bench_domain, bench_report, bench_runs, projection
 from .bench_programs import measure_programs
 from .bench_runs import Results, calls_command, servers_command
 from .common import BUILD, HarnessError, run_main, say
@@ -21,7 +21,7 @@ from .servers import SERVERS
 
 IN_PROCESS = ("getppid", "read_write", "sqlite")
 SERVED = ("io_server", *SERVERS)
-WORKLOADS = (*IN_PROCESS, *SERVED, "programs", "auto")
+WORKLOADS = (*IN_PROCESS, *SERVED, "programs", "auto", "domain")
 KNOWN_LOOP_INSTRUCTIONS = 1000
 
 
@@ -165,7 +165,13 @@ def main() -> int:
         options.output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         parser.error(f"cannot write to {options.output}: {error.strerror}")
-    plan = Plan(options.workloads or WORKLOADS, options.output, options.quick)
+    workloads = options.workloads or WORKLOADS
+    if "domain" in workloads:
+        bench_domain.run(options.output, options.quick, not options.no_guest)
+        workloads = [name for name in workloads if name != "domain"]
+    if not workloads:
+        return 0
+    plan = Plan(workloads, options.output, options.quick)
     results = collect(plan, not options.no_guest)
     (options.output / "results.json").write_text(json.dumps(results, indent=1) + "\n")
     bench_report.print_report(results)
