@@ -36,3 +36,7 @@ target_link_libraries(bench-translation PRIVATE privbox::c benchmark::benchmark)
 add_executable(bench-domain domain/main.cpp)
 target_link_libraries(bench-domain PRIVATE privbox::compiled)
 target_link_options(bench-domain PRIVATE LINKER:-z,now)
+
+privbox_add_vault(bench_password vault/inside.c)
+add_executable(bench-vault vault/main.cpp)
+target_link_libraries(bench-vault PRIVATE bench_password benchmark::benchmark)

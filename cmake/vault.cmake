@@ -20,7 +20,8 @@ function(privbox_add_vault name)
   # An ordinary static program, linked for its place in the window. It is never run as it is.
   add_executable(${name}_inside EXCLUDE_FROM_ALL ${vault_UNPARSED_ARGUMENTS})
   set_target_properties(${name}_inside PROPERTIES OUTPUT_NAME ${name}.vault SUFFIX .elf
-    RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR} POSITION_INDEPENDENT_CODE OFF)
+    RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR} POSITION_INDEPENDENT_CODE OFF
+    LINK_SEARCH_START_STATIC ON LINK_SEARCH_END_STATIC ON)
   target_compile_options(${name}_inside PRIVATE
     "$<$<COMPILE_LANGUAGE:C,CXX>:-fPIE;-fstack-clash-protection;-fno-sanitize=all>"
     "$<$<COMPILE_LANGUAGE:C,CXX>:-ffunction-sections;-fdata-sections>")
@@ -44,4 +45,8 @@ function(privbox_add_vault name)
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   target_compile_options(${name} PRIVATE -w)
   target_link_libraries(${name} PUBLIC privbox::vault)
+  if(CMAKE_CXX_COMPILER_LOADED)
+    target_compile_features(${name}_inside PRIVATE cxx_std_20)
+    target_compile_features(${name} INTERFACE cxx_std_20)
+  endif()
 endfunction()

@@ -3,3 +3,10 @@ privbox_add_vault(passwords inside.cpp)
 
 add_executable(example-vault main.cpp)
 target_link_libraries(example-vault PRIVATE passwords)
+
+if(TARGET privbox_provider)
+  find_package(OpenSSL REQUIRED)
+  add_executable(example-leaky-server leaky_server.c)
+  target_link_libraries(example-leaky-server PRIVATE OpenSSL::SSL)
+  add_dependencies(example-leaky-server privbox_provider)
+endif()

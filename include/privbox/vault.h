@@ -40,11 +40,9 @@ int privbox_vault_create(const struct privbox_vault_program* program, unsigned f
  * function did, or -ENOSYS (no such number), -ENXIO (no vault), -ENOTRECOVERABLE (a fault has wiped
  * the vault), or the -errno of a thread that could get no stack.
  */
-#define privcall(...)                                                                            \
-  PRIVBOX_VAULT_CHECKED(__VA_ARGS__, PRIVBOX_VAULT_CALL, PRIVBOX_VAULT_CALL, PRIVBOX_VAULT_CALL, \
-                        PRIVBOX_VAULT_CALL, PRIVBOX_VAULT_CALL, PRIVBOX_VAULT_CALL,              \
-                        PRIVBOX_VAULT_CALL, )                                                    \
-  (__VA_ARGS__, 0, 0, 0, 0, 0, 0, )
+#define privcall(...)                                                   \
+  (PRIVBOX_VAULT_COUNT(__VA_ARGS__, -1, -1, -1, 1, 1, 1, 1, 1, 1, 1, ), \
+   PRIVBOX_VAULT_CALL(__VA_ARGS__, 0, 0, 0, 0, 0, 0, ))
 
 /* Why this thread's last privbox_vault_create or privcall failed before the vault could answer. */
 const char* privbox_vault_error(void);
@@ -68,8 +66,8 @@ static inline long privbox_vault_call_words(uint64_t number, uint64_t a, uint64_
   privbox_vault_call_words((uint64_t)(n), (uint64_t)(a), (uint64_t)(b), (uint64_t)(c), \
                            (uint64_t)(d), (uint64_t)(e), (uint64_t)(f))
 
-/* A seventh argument takes the place of the macro's name, and that does not compile. */
-#define PRIVBOX_VAULT_CHECKED(n, a, b, c, d, e, f, macro, ...) macro
+#define PRIVBOX_VAULT_COUNT(n, a, b, c, d, e, f, g, h, i, size, ...) \
+  (void)sizeof(void (*)(char privcall_takes_six_arguments_at_most[size]))
 
 #ifdef __cplusplus
 }

@@ -31,6 +31,15 @@ std::string write_file(const std::string& name, const std::string& contents) {
   return directory / name;
 }
 
+std::string configure(const std::string& more) {
+  const std::string settings =
+      "openssl_conf = start\n[start]\nproviders = list\n[list]\ndefault = usual\nprivbox = "
+      "privbox\n"
+      "[usual]\nactivate = 1\n[privbox]\nactivate = 1\nmodule = " PROVIDER "\n";
+  const char* protection = expected_level() == 2 ? "" : "unprotected_for_development = yes\n";
+  return write_file("openssl.cnf", settings + protection + more);
+}
+
 template <class Write>
 std::string capture(Write write) {
   const std::shared_ptr<BIO> bio(BIO_new(BIO_s_mem()), BIO_free);
@@ -170,6 +179,10 @@ TEST(Provider, NamesWhatIsWrongWithAFile) {
     const auto public_only = capture([&](BIO* bio) { PEM_write_bio_PUBKEY(bio, key.get()); });
     EXPECT_THAT(refusal(public_only), HasSubstr("holds no private key"));
   }
+  const Key spelled_out(EVP_PKEY_dup(original("P-256").get()), EVP_PKEY_free);
+  EVP_PKEY_set_utf8_string_param(spelled_out.get(), "encoding", "explicit");
+  EXPECT_THAT(refusal(encode(spelled_out)), HasSubstr("named curve"));
+  EXPECT_THAT(refusal(encode(spelled_out, "PEM", "type-specific")), HasSubstr("named curve"));
   EXPECT_THAT(refusal(""), HasSubstr("holds no private key"));
   EXPECT_THAT(refusal(encode(original("ED448"))), HasSubstr("type is unsupported"));
   EXPECT_THAT(refusal(std::string((1 << 20) + 1, 'x')), HasSubstr("larger than 1 MiB"));
@@ -214,6 +227,8 @@ TEST(Provider, SignsWithEachScheme) {
 TEST(Provider, DoesNothingElseWithAKey) {
   const Key key = load(encode(original("RSA")));
   EXPECT_EQ(EVP_PKEY_eq(key.get(), original("RSA").get()), 1);
+  EXPECT_EQ(EVP_PKEY_eq(original("RSA").get(), key.get()), 1);
+  EXPECT_EQ(errors(), "");
   EXPECT_EQ(encode(key), "");
   BIGNUM* secret = nullptr;
   EXPECT_EQ(EVP_PKEY_get_bn_param(key.get(), "d", &secret), 0);
@@ -221,6 +236,7 @@ TEST(Provider, DoesNothingElseWithAKey) {
                                                 EVP_PKEY_CTX_free);
   EXPECT_LE(EVP_PKEY_decrypt_init(operation.get()), 0);
   EXPECT_THAT(errors(), HasSubstr("stays in the vault"));
+  EXPECT_TRUE(sign(key, "MD5").empty());
   EXPECT_TRUE(sign(key, "SHA256", {{"rsa_padding_mode", "x931"}}).empty());
   EXPECT_THAT(errors(), HasSubstr("v1.5 or PSS only"));
 }
@@ -249,6 +265,23 @@ TEST(Provider, AForkRepeatsNoNonce) {
   const std::string childs(std::istreambuf_iterator<char>(file), {});
   EXPECT_GT(childs.size(), 64U);
   EXPECT_NE(childs, signature());
+}
+
+TEST(Provider, CanStopLoadingOnceItHasSigned) {
+  const std::string file = encode(original("RSA"));
+  const Key inherited = load(file);
+  in_child([&] {
+    EXPECT_TRUE(signs_as(inherited, original("RSA")));
+    OSSL_LIB_CTX* library = OSSL_LIB_CTX_new();
+    ASSERT_EQ(
+        OSSL_LIB_CTX_load_config(library, configure("seal_at_first_signature = yes\n").c_str()), 1);
+    OSSL_LIB_CTX_set0_default(library);
+    const Key key = load(file);
+    ASSERT_TRUE(key && load(file)) << errors();
+    EXPECT_FALSE(sign(key).empty());
+    EXPECT_THAT(refusal(file), HasSubstr("seal_at_first_signature is on"));
+    EXPECT_FALSE(sign(key).empty());
+  });
 }
 
 TEST(Provider, DecodesAStub) {
@@ -307,12 +340,7 @@ TEST(Provider, SignsHandshakesAtItsLevel) {
 int main(int argc, char** argv) {
   testing::InitGoogleTest(&argc, argv);
   std::filesystem::create_directory(directory);
-  const std::string settings =
-      "openssl_conf = start\n[start]\nproviders = list\n[list]\ndefault = usual\nprivbox = "
-      "privbox\n"
-      "[usual]\nactivate = 1\n[privbox]\nactivate = 1\nmodule = " PROVIDER "\n";
-  const char* protection = expected_level() == 2 ? "" : "unprotected_for_development = yes\n";
-  setenv("OPENSSL_CONF", write_file("openssl.cnf", settings + protection).c_str(), 1);
+  setenv("OPENSSL_CONF", configure("").c_str(), 1);
   OPENSSL_init_crypto(OPENSSL_INIT_LOAD_CONFIG, nullptr);
   const int status = RUN_ALL_TESTS();
   std::filesystem::remove_all(directory);

@@ -13,7 +13,11 @@
 static long kept;
 static __thread long in_thread = SUBJECT_FIRST_VALUE;
 
-__attribute__((constructor)) static void start(void) { kept += SUBJECT_FIRST_VALUE; }
+__attribute__((constructor)) static void start(void) { kept += SUBJECT_FIRST_VALUE - 1; }
+
+/* As libcrypto finds the CPU's features. */
+__attribute__((used)) static void start_early(void) { kept += 1; }
+__asm__(".pushsection .init; call start_early; .popsection");
 
 PRIVCALL_DEFINE(WEIGH, long, a, long, b, long, c, long, d, long, e, long, f) {
   return a + 10 * b + 100 * c + 1000 * d + 10000 * e + 100000 * f;

@@ -11,6 +11,9 @@ constexpr const char* kSigningLevel = "privbox-signing-level";
 
 const SharedKey& key_at(const void* key) { return *static_cast<const SharedKey*>(key); }
 
+// To compare keys, OpenSSL first tries to import the other here, and leaves an error without this.
+void* create_empty(void* /*provider*/) { return new (std::nothrow) SharedKey; }
+
 void* copy(const void* key, int /*selection*/) { return new (std::nothrow) SharedKey(key_at(key)); }
 
 void* load(const void* reference, size_t size) {
@@ -19,7 +22,7 @@ void* load(const void* reference, size_t size) {
 
 void release(void* key) { delete static_cast<SharedKey*>(key); }
 
-int has(const void* key, int /*selection*/) { return key != nullptr; }
+int has(const void* key, int /*selection*/) { return key != nullptr && key_at(key) != nullptr; }
 
 int match(const void* left, const void* right, int selection) {
   const auto equal =
@@ -65,6 +68,7 @@ const char* operation_name(int operation) {
 }  // namespace
 
 const OSSL_DISPATCH kKeyFunctions[] = {
+    offer<OSSL_FUNC_keymgmt_new_fn>(OSSL_FUNC_KEYMGMT_NEW, create_empty),
     offer<OSSL_FUNC_keymgmt_load_fn>(OSSL_FUNC_KEYMGMT_LOAD, load),
     offer<OSSL_FUNC_keymgmt_dup_fn>(OSSL_FUNC_KEYMGMT_DUP, copy),
     offer<OSSL_FUNC_keymgmt_free_fn>(OSSL_FUNC_KEYMGMT_FREE, release),

@@ -74,10 +74,10 @@ const OSSL_DISPATCH kFunctions[] = {
     offer<OSSL_FUNC_provider_teardown_fn>(OSSL_FUNC_PROVIDER_TEARDOWN, tear_down),
     {}};
 
-bool asks_for_no_protection(const OSSL_CORE_HANDLE* core, OSSL_FUNC_core_get_params_fn* get) {
+// Reads a switch in the provider's section of openssl.cnf.
+bool is_on(const OSSL_CORE_HANDLE* core, OSSL_FUNC_core_get_params_fn* get, const char* name) {
   char* value = nullptr;
-  OSSL_PARAM list[] = {OSSL_PARAM_utf8_ptr("unprotected_for_development", &value, 0),
-                       OSSL_PARAM_END};
+  OSSL_PARAM list[] = {OSSL_PARAM_utf8_ptr(name, &value, 0), OSSL_PARAM_END};
   return get(core, list) != 0 && value != nullptr && std::string_view(value) == "yes";
 }
 
@@ -107,7 +107,10 @@ void Provider::report(const char* format, ...) const noexcept {
         provider->set_error = OSSL_FUNC_core_vset_error(service);
         break;
       case OSSL_FUNC_CORE_GET_PARAMS:
-        provider->unprotected = asks_for_no_protection(handle, OSSL_FUNC_core_get_params(service));
+        provider->unprotected =
+            is_on(handle, OSSL_FUNC_core_get_params(service), "unprotected_for_development");
+        provider->seals =
+            is_on(handle, OSSL_FUNC_core_get_params(service), "seal_at_first_signature");
         break;
       default: break;
     }

@@ -43,6 +43,7 @@ struct Provider {
   OSSL_FUNC_core_vset_error_fn* set_error = nullptr;
   Owned<OSSL_LIB_CTX, OSSL_LIB_CTX_free> library;
   bool unprotected = false;
+  bool seals = false;
 };
 
 inline void require(bool condition, const char* complaint) {

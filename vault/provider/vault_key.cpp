@@ -31,8 +31,9 @@ std::string describe(long problem) {
       return "the key's type is unsupported. Use RSA up to 16,384 bits, ECDSA on a named curve or "
              "Ed25519, as PKCS#8 or in OpenSSL's traditional form";
     case SIGNER_FILE_TOO_BIG: return "the file is larger than 1 MiB";
+    case SIGNER_SEALED: return "this process has signed, and seal_at_first_signature is on";
     case SIGNER_BAD_REQUEST:
-      return "PSS takes SHA-1 or SHA-2, Ed25519 up to 16 MiB, and the others a whole digest";
+      return "RSA takes SHA-1, SHA-2 or, without PSS, SHA-3; Ed25519 takes up to 16 MiB";
     case SIGNER_CANNOT_SIGN: return "the digest or the salt does not suit the key";
     case ENOTRECOVERABLE: return privbox_vault_error();
     default: return std::generic_category().message(static_cast<int>(problem));
@@ -111,6 +112,7 @@ void VaultKey::make_public_key(const signer_public_key& parts) {
 std::size_t VaultKey::sign(signer_request request, std::span<const unsigned char> input,
                            std::span<unsigned char> signature) const {
   request.handle = handle_;
+  request.seal = provider_.seals;
   const long length = privcall(SIGNER_SIGN, &request, input.data(), input.size(), signature.data(),
                                signature.size());
   if (length < 0) throw std::runtime_error("cannot sign: " + describe(-length));

@@ -19,6 +19,7 @@ typedef void constructor(int argc, char** argv, char** environment);
 /* From the linker. */
 extern const Elf64_Ehdr __ehdr_start;
 extern const Elf64_Rela __rela_iplt_start[], __rela_iplt_end[];
+void _init(void);
 extern constructor *__preinit_array_start[], *__preinit_array_end[];
 extern constructor *__init_array_start[], *__init_array_end[];
 extern const struct privbox_privcall __start_privcalls[] __attribute__((weak));
@@ -83,6 +84,7 @@ static void start_process(void) {
     table[call->number] = call->function;
   }
   construct(__preinit_array_start, __preinit_array_end);
+  _init();
   construct(__init_array_start, __init_array_end);
 }
 

@@ -11,6 +11,7 @@
 
 struct shared_key {
   atomic_int references;
+  pid_t process;
   struct key key;
 };
 
@@ -19,6 +20,7 @@ enum { MAX_KEYS = 1 << 16 };
 static pthread_mutex_t table_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct shared_key* table[MAX_KEYS];
 static atomic_int signing_level;
+static atomic_int sealed;
 
 static void release(struct shared_key* shared) {
   if (atomic_fetch_sub(&shared->references, 1) != 1) return;
@@ -39,6 +41,14 @@ static struct shared_key* acquire(uint32_t handle) {
   if (handle >= MAX_KEYS) return NULL;
   pthread_mutex_lock(&table_lock);
   struct shared_key* shared = table[handle];
+  /* A fork waits for privcalls to end, so nobody is using the key when its process changes. */
+  if (shared != NULL && shared->process != getpid()) {
+    if (key_renew_blinding(&shared->key) == 0) {
+      shared->process = getpid();
+    } else {
+      shared = NULL;
+    }
+  }
   if (shared != NULL) ++shared->references;
   pthread_mutex_unlock(&table_lock);
   return shared;
@@ -61,9 +71,11 @@ static int read_key(struct key* key, int descriptor) {
 }
 
 PRIVCALL_DEFINE(SIGNER_LOAD, int, descriptor, privbox_user_ptr, public_out) {
+  if (sealed) return -SIGNER_SEALED;
   struct shared_key* shared = calloc(1, sizeof *shared);
   if (shared == NULL) return -ENOMEM;
   shared->references = 1;
+  shared->process = getpid();
   struct signer_public_key public_key;
   long result = read_key(&shared->key, descriptor);
   if (result == 0) result = key_publish(&shared->key, &public_key);
@@ -86,6 +98,7 @@ PRIVCALL_DEFINE(SIGNER_FREE, uint32_t, handle) {
 
 static long sign(const struct signer_request* request, const uint8_t* input, size_t size,
                  privbox_user_ptr out, size_t room) {
+  if (request->seal != 0) sealed = 1;
   struct shared_key* shared = acquire(request->handle);
   if (shared == NULL) return -SIGNER_BAD_REQUEST;
   uint8_t signature[SIGNER_MAX_BYTES];

@@ -2,6 +2,8 @@
 /* Signs with libcrypto's low-level functions, which need none of its providers. */
 #include "key.h"
 
+#include <errno.h>
+#include <openssl/md5.h>
 #include <openssl/objects.h>
 #include <openssl/sha.h>
 #include <stdbool.h>
@@ -27,9 +29,14 @@ static bool rsa_is_consistent(RSA* rsa) {
 
 static int publish_rsa(RSA* rsa, struct signer_public_key* out) {
   if (RSA_size(rsa) > SIGNER_MAX_BYTES) return -SIGNER_UNSUPPORTED;
-  if (BN_ucmp(RSA_get0_e(rsa), RSA_get0_n(rsa)) >= 0 || !rsa_is_consistent(rsa)) {
-    return -SIGNER_INCONSISTENT;
+  /* Longer ones could keep the check busy for hours. */
+  const BIGNUM* parts[] = {RSA_get0_e(rsa),   RSA_get0_d(rsa),    RSA_get0_p(rsa),
+                           RSA_get0_q(rsa),   RSA_get0_dmp1(rsa), RSA_get0_dmq1(rsa),
+                           RSA_get0_iqmp(rsa)};
+  for (const BIGNUM** part = parts; part != (&parts)[1]; ++part) {
+    if (BN_num_bits(*part) > RSA_bits(rsa)) return -SIGNER_INCONSISTENT;
   }
+  if (!rsa_is_consistent(rsa)) return -SIGNER_INCONSISTENT;
   out->size = (uint32_t)BN_bn2bin(RSA_get0_n(rsa), out->bytes);
   out->exponent_size = (uint32_t)BN_bn2bin(RSA_get0_e(rsa), out->exponent);
   return 0;
@@ -57,9 +64,27 @@ int key_publish(struct key* key, struct signer_public_key* out) {
   return 0;
 }
 
+/* RSA_sign takes any length, which would let ring 3 choose more of the block. */
+static size_t digest_size(int nid) {
+  switch (nid) {
+    case NID_sha1: return SHA_DIGEST_LENGTH;
+    case NID_md5_sha1: return MD5_DIGEST_LENGTH + SHA_DIGEST_LENGTH;
+    case NID_sha224:
+    case NID_sha3_224: return SHA224_DIGEST_LENGTH;
+    case NID_sha256:
+    case NID_sha3_256: return SHA256_DIGEST_LENGTH;
+    case NID_sha384:
+    case NID_sha3_384: return SHA384_DIGEST_LENGTH;
+    case NID_sha512:
+    case NID_sha3_512: return SHA512_DIGEST_LENGTH;
+    default: return SIZE_MAX;
+  }
+}
+
 /* The padding is made here: a raw private operation would let ring 3 decrypt as well. */
 static int sign_rsa(RSA* rsa, const struct signer_request* request, const uint8_t* digest,
                     size_t size, uint8_t* signature) {
+  if (size != digest_size(request->digest)) return -SIGNER_BAD_REQUEST;
   if (request->padding == SIGNER_PKCS1) {
     unsigned length = 0;
     const bool done = RSA_sign(request->digest, digest, (unsigned)size, signature, &length, rsa);
@@ -68,7 +93,7 @@ static int sign_rsa(RSA* rsa, const struct signer_request* request, const uint8_
   const EVP_MD* hash = find_digest(request->digest);
   const EVP_MD* mask = find_digest(request->mask_digest);
   if (request->padding != SIGNER_PSS || hash == NULL || mask == NULL ||
-      size != (size_t)EVP_MD_get_size(hash) || request->salt_size > SIGNER_MAX_BYTES) {
+      request->salt_size > SIGNER_MAX_BYTES) {
     return -SIGNER_BAD_REQUEST;
   }
   uint8_t padded[SIGNER_MAX_BYTES];
@@ -90,6 +115,15 @@ int key_sign(const struct key* key, const struct signer_request* request, const 
   unsigned length = 0;
   const bool done = ECDSA_sign(0, input, (int)size, signature, &length, key->ec);
   return done ? (int)length : -SIGNER_CANNOT_SIGN;
+}
+
+int key_renew_blinding(struct key* key) {
+  if (key->type != SIGNER_RSA) return 0;
+  RSA* fresh = RSAPrivateKey_dup(key->rsa);
+  if (fresh == NULL) return -ENOMEM;
+  RSA_free(key->rsa);
+  key->rsa = fresh;
+  return 0;
 }
 
 void key_clear(struct key* key) {

@@ -29,6 +29,9 @@ int key_publish(struct key* key, struct signer_public_key* out);
 int key_sign(const struct key* key, const struct signer_request* request, const uint8_t* input,
              size_t size, uint8_t* signature);
 
+/* After a fork, or each child would repeat the same blinded computation for a side channel. */
+int key_renew_blinding(struct key* key);
+
 void key_clear(struct key* key);
 
 #endif

@@ -8,6 +8,9 @@
 
 #include "key.h"
 
+/* A flag from ASN1_get_object, and more than the DER of the largest key. */
+enum { MALFORMED = 0x80, MAX_KEY_DER = 6 * SIGNER_MAX_BYTES };
+
 struct bytes {
   const uint8_t* data;
   size_t size;
@@ -32,22 +35,38 @@ static bool equals(struct bytes text, const char* word) {
 static int parse_rsa(struct key* key, struct bytes der) {
   key->type = SIGNER_RSA;
   key->rsa = d2i_RSAPrivateKey(NULL, &der.data, (long)der.size);
-  return key->rsa != NULL ? 0 : -SIGNER_BAD_DER;
+  if (key->rsa == NULL) return -SIGNER_BAD_DER;
+  return der.size <= MAX_KEY_DER ? 0 : -SIGNER_UNSUPPORTED;
+}
+
+/* Spelled-out curves would run much more of libcrypto on the file's numbers. They come in [0]. */
+static bool spells_out_curve(struct bytes der) {
+  const uint8_t* cursor = der.data;
+  const uint8_t* end = der.data + der.size;
+  for (bool outermost = true; cursor < end; outermost = false) {
+    long size = 0;
+    int tag = 0;
+    int kind = 0;
+    if ((ASN1_get_object(&cursor, &size, &tag, &kind, end - cursor) & MALFORMED) != 0) break;
+    if (kind == V_ASN1_CONTEXT_SPECIFIC && tag == 0)
+      return cursor == end || *cursor != V_ASN1_OBJECT;
+    if (!outermost) cursor += size;
+  }
+  return false;
 }
 
 /* key->ec has the curve already if PKCS#8 named it. */
 static int parse_ec(struct key* key, struct bytes der) {
   key->type = SIGNER_EC;
+  if (spells_out_curve(der)) return -SIGNER_UNSUPPORTED;
   return d2i_ECPrivateKey(&key->ec, &der.data, (long)der.size) != NULL ? 0 : -SIGNER_BAD_DER;
 }
 
 static int parse_curve(struct key* key, const X509_ALGOR* algorithm) {
-  uint8_t* encoded = NULL;
-  const int size = algorithm->parameter != NULL ? i2d_ASN1_TYPE(algorithm->parameter, &encoded) : 0;
-  if (size <= 0) return -SIGNER_BAD_DER;
-  const uint8_t* cursor = encoded;
-  key->ec = d2i_ECParameters(NULL, &cursor, size);
-  OPENSSL_free(encoded);
+  int type = V_ASN1_UNDEF;
+  const void* name = NULL;
+  X509_ALGOR_get0(NULL, &type, &name, algorithm);
+  if (type == V_ASN1_OBJECT) key->ec = EC_KEY_new_by_curve_name(OBJ_obj2nid(name));
   return key->ec != NULL ? 0 : -SIGNER_UNSUPPORTED;
 }
 
@@ -93,7 +112,9 @@ static int parse_der_object(struct key* key, struct bytes der) {
     PKCS8_PRIV_KEY_INFO_free(info);
     return problem;
   }
-  if (parse_rsa(key, der) == 0 || parse_ec(key, der) == 0) return 0;
+  int problem = parse_rsa(key, der);
+  if (problem == -SIGNER_BAD_DER) problem = parse_ec(key, der);
+  if (problem != -SIGNER_BAD_DER) return problem;
   return is_encrypted_pkcs8(der) ? -SIGNER_ENCRYPTED : -SIGNER_NO_KEY;
 }
 

@@ -21,6 +21,7 @@ enum signer_problem {
   SIGNER_INCONSISTENT,
   SIGNER_UNSUPPORTED,
   SIGNER_FILE_TOO_BIG,
+  SIGNER_SEALED,
   SIGNER_BAD_REQUEST,
   SIGNER_CANNOT_SIGN
 };
@@ -43,9 +44,10 @@ struct signer_public_key {
   uint8_t exponent[SIGNER_MAX_BYTES];
 };
 
-/* The input is a digest, or for Ed25519 the message. All but the handle concerns RSA alone. */
+/* The input is a digest, or for Ed25519 the message. The last four concern RSA alone. */
 struct signer_request {
   int32_t handle;
+  int32_t seal; /* no key may be loaded from now on */
   int32_t padding;
   int32_t digest; /* a NID */
   int32_t mask_digest;

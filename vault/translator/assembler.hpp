@@ -111,7 +111,7 @@ class Assembler {
 
  private:
   void move_thread_word(std::uint8_t opcode, ZydisRegister name, std::uint32_t offset) {
-    const unsigned id = ZydisRegisterGetId(name);
+    const unsigned id = name - ZYDIS_REGISTER_RAX;
     put({0x64, static_cast<std::uint8_t>(0x48 | (id >> 3) << 2), opcode,
          static_cast<std::uint8_t>((id & 7) << 3 | 4), 0x25});
     put32(offset);

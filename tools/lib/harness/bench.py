@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from . import bench_domain, bench_report, bench_runs, projection
+from . import bench_domain, bench_report, bench_runs, projection, vault_bench
 from .bench_programs import measure_programs
 from .bench_runs import Results, calls_command, servers_command
 from .common import BUILD, HarnessError, run_main, say
@@ -21,7 +21,8 @@ from .servers import SERVERS
 
 IN_PROCESS = ("getppid", "read_write", "sqlite")
 SERVED = ("io_server", *SERVERS)
-WORKLOADS = (*IN_PROCESS, *SERVED, "programs", "auto", "domain")
+BOXED = (*IN_PROCESS, *SERVED, "programs", "auto")
+WORKLOADS = (*BOXED, "domain", "vault")
 KNOWN_LOOP_INSTRUCTIONS = 1000
 
 
@@ -166,16 +167,19 @@ def main() -> int:
     except OSError as error:
         parser.error(f"cannot write to {options.output}: {error.strerror}")
     workloads = options.workloads or WORKLOADS
+    boxed = [name for name in workloads if name in BOXED]
+    plan = Plan(boxed, options.output, options.quick)
+    results = collect(plan, not options.no_guest) if boxed else {}
     if "domain" in workloads:
         bench_domain.run(options.output, options.quick, not options.no_guest)
-        workloads = [name for name in workloads if name != "domain"]
-    if not workloads:
-        return 0
-    plan = Plan(workloads, options.output, options.quick)
-    results = collect(plan, not options.no_guest)
+    if "vault" in workloads:
+        results["vault"] = vault_bench.collect(options.output, options.quick, not options.no_guest)
     (options.output / "results.json").write_text(json.dumps(results, indent=1) + "\n")
-    bench_report.print_report(results)
-    if not options.no_plots:
+    if boxed:
+        bench_report.print_report(results)
+    if "vault" in results:
+        vault_bench.print_report(results["vault"])
+    if boxed and not options.no_plots:
         from .bench_plots import plot  # matplotlib is needed only here
 
         plot(results, options.output)
