@@ -25,7 +25,7 @@ function(privbox_add_vault name)
   target_compile_options(${name}_inside PRIVATE
     "$<$<COMPILE_LANGUAGE:C,CXX>:-fPIE;-fstack-clash-protection;-fno-sanitize=all>"
     "$<$<COMPILE_LANGUAGE:C,CXX>:-ffunction-sections;-fdata-sections>")
-  target_link_options(${name}_inside PRIVATE -static -no-pie -fno-sanitize=all
+  target_link_options(${name}_inside PRIVATE -static -fno-sanitize=all
     LINKER:-Ttext-segment=0x10000000,--emit-relocs,--gc-sections,-z,nostart-stop-gc
     LINKER:--entry=privbox_vault_enter,--undefined=privbox_vault_syscall,--defsym=main=0
     LINKER:--undefined=__wrap__Unwind_SetIP,--wrap=_Unwind_SetIP,--wrap=_Unwind_Find_FDE)
