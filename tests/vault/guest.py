@@ -5,7 +5,7 @@ import shlex
 import subprocess
 import sys
 
-from harness.common import BUILD, ROOT, built, guest_command
+from harness.common import BUILD, ROOT, built, guest_command, unpacked
 from harness.vault_servers import new_identities
 
 (pti,) = sys.argv[1:]
@@ -14,6 +14,7 @@ with new_identities() as keys:
     variables += [f"PYTHONPATH={ROOT / 'tools/lib'}", f"PRIVBOX_BUILD_DIR={BUILD}"]
     steps = [[built(f"bin/vault-{name}-test")] for name in ("privcall", "signer", "provider")]
     if pti == "on":
+        unpacked("nginx")
         steps.append([sys.executable, "-B", ROOT / "tests/vault/test_servers.py", "--verbose"])
         steps.append([sys.executable, "-B", "-m", "harness.vault_demo", keys])
     script = " && ".join(shlex.join(map(str, step)) for step in steps)

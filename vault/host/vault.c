@@ -78,6 +78,7 @@ int privbox_vault_create(const struct privbox_vault_program* program, unsigned f
 
 static const char* describe_fault(const struct privbox_vault_status* status) {
   if (status->fault_error == ENOMEM) return "a lack of memory";
+  if (status->fault_error == EINTR) return "a thread was killed in it";
   switch (status->fault_vector) {
     case 0: return "a division error";
     case 6: return "an abort, or an instruction that it may not run";

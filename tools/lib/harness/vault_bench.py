@@ -22,6 +22,7 @@ from .common import (
     print_table,
     run_main,
     say,
+    unpacked,
 )
 from .servers import LOOPBACK, PATIENCE_SECONDS
 from .vault_servers import (
@@ -104,6 +105,7 @@ def collect(output: Path, quick: bool, use_guest: bool) -> dict[str, Any]:
         raise HarnessError(f"the guest has no vault, or does not count instructions: {counted}")
     results["instructions"] = counted
     say("    emulated: nginx's handshakes")
+    unpacked("nginx")
     with new_identities() as keys:
         times = BLINDING_PERIOD * (1 if quick else 2)
         command = module_command("vault_bench", str(keys), str(times))

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from .common import ROOT, HarnessError, built, environment
+from .common import ROOT, HarnessError, built, environment, unpacked
 from .servers import LOOPBACK, PATIENCE_SECONDS, free_port, run_client
 
 NGINX = ROOT / "integrations/nginx"
@@ -137,7 +137,7 @@ class Nginx(TlsServer):
         settings = (NGINX / "nginx.conf").read_text().replace(":8443", f":{self.port}")
         settings = settings.replace("processes 2", f"processes {self.worker_count}")
         (self.directory / "nginx.conf").write_text(settings)
-        program = shutil.which("nginx") or "/usr/sbin/nginx"
+        program = unpacked("nginx") / "usr/sbin/nginx"
         return [
             program,
             "-p",
