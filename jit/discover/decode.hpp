@@ -177,8 +177,14 @@ class Decoder {
            source.reg.value == ZYDIS_REGISTER_EAX;
   }
 
+  // A far call through r11, as a vault's caller makes. It comes back to the next instruction.
+  bool is_privcall() const {
+    return in_.mnemonic == ZYDIS_MNEMONIC_CALL && operands_[0].mem.base == ZYDIS_REGISTER_R11;
+  }
+
   Kind classify() {
-    if (in_.meta.branch_type == ZYDIS_BRANCH_TYPE_FAR) return Kind::stop;
+    if (in_.meta.branch_type == ZYDIS_BRANCH_TYPE_FAR)
+      return is_privcall() ? Kind::step : Kind::stop;
     switch (in_.meta.category) {
       case ZYDIS_CATEGORY_CALL:
       case ZYDIS_CATEGORY_UNCOND_BR:

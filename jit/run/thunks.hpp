@@ -59,7 +59,9 @@ class ThunkWriter {
       branch(instruction);
       return true;
     }
-    if (details.meta.branch_type != ZYDIS_BRANCH_TYPE_NONE ||
+    const bool to_vault =
+        instruction.kind == Kind::step && details.meta.branch_type == ZYDIS_BRANCH_TYPE_FAR;
+    if ((details.meta.branch_type != ZYDIS_BRANCH_TYPE_NONE && !to_vault) ||
         details.meta.category == ZYDIS_CATEGORY_RET) {
       return false;
     }

@@ -106,7 +106,10 @@ __attribute__((cold)) static struct privbox_vault_outcome explain(int error, uin
   return (struct privbox_vault_outcome){0, error};
 }
 
-/* The vault zeroes every register that C lets a function change. */
+/*
+ * The vault zeroes every register that C lets a function change. A box knows the call by its use of
+ * r11, and takes the thread back afterwards.
+ */
 struct privbox_vault_outcome privbox_vault_far_call(uint64_t number, const uint64_t words[6]);
 
 __asm__(
@@ -126,7 +129,8 @@ __asm__(
     "  mov 32(%rsi), %r8\n"
     "  mov 40(%rsi), %r9\n"
     "  mov 8(%rsi), %rsi\n"
-    "  lcall *0b(%rip)\n"
+    "  lea 0b(%rip), %r11\n"
+    "  lcall *(%r11)\n"
     "  ret\n"
     "  .cfi_endproc\n"
     ".size privbox_vault_far_call, . - privbox_vault_far_call\n"
