@@ -16,7 +16,7 @@ with new_identities() as keys:
     if pti == "on":
         unpacked("nginx")
         steps.append([sys.executable, "-B", ROOT / "tests/vault/test_servers.py", "--verbose"])
-        steps.append([sys.executable, "-B", "-m", "harness.vault_demo", keys])
+        steps.append([sys.executable, "-B", "-m", "harness.demo_vault", keys])
     script = " && ".join(shlex.join(map(str, step)) for step in steps)
     command = guest_command(["env", *variables, "sh", "-c", script], "--pti", pti)
     sys.exit(subprocess.run(command, stdin=subprocess.DEVNULL, check=False).returncode)

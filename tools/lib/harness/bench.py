@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from . import bench_domain, bench_report, bench_runs, projection, vault_bench
+from . import bench_domain, bench_report, bench_runs, projection, bench_vault
 from .bench_programs import measure_programs
 from .bench_runs import Results, calls_command, servers_command
 from .common import BUILD, HarnessError, run_main, say
@@ -173,12 +173,12 @@ def main() -> int:
     if "domain" in workloads:
         bench_domain.run(options.output, options.quick, not options.no_guest)
     if "vault" in workloads:
-        results["vault"] = vault_bench.collect(options.output, options.quick, not options.no_guest)
+        results["vault"] = bench_vault.collect(options.output, options.quick, not options.no_guest)
     (options.output / "results.json").write_text(json.dumps(results, indent=1) + "\n")
     if boxed:
         bench_report.print_report(results)
     if "vault" in results:
-        vault_bench.print_report(results["vault"])
+        bench_vault.print_report(results["vault"])
     if boxed and not options.no_plots:
         from .bench_plots import plot  # matplotlib is needed only here
 

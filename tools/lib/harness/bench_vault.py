@@ -108,7 +108,7 @@ def collect(output: Path, quick: bool, use_guest: bool) -> dict[str, Any]:
     unpacked("nginx")
     with new_identities() as keys:
         times = BLINDING_PERIOD * (1 if quick else 2)
-        command = module_command("vault_bench", str(keys), str(times))
+        command = module_command("bench_vault", str(keys), str(times))
         results["handshakes"] = json_output(guest_command(command, *COUNTING))
     return results
 

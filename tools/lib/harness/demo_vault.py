@@ -65,7 +65,7 @@ def main() -> int:
     if keys is None:
         with new_identities([KIND]) as keys:
             say("    booting the guest")
-            command = guest_command(module_command("vault_demo", str(keys)), "--cpus", "1")
+            command = guest_command(module_command("demo_vault", str(keys)), "--cpus", "1")
             return subprocess.run(command, stdin=subprocess.DEVNULL, check=False).returncode
     identity = Identity(keys / KIND)
     text = run_client(["openssl", "x509", "-noout", "-modulus", "-in", identity.certificate])
