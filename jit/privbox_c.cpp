@@ -11,9 +11,9 @@ namespace {
 constexpr int kUnchanged = -1;
 
 // The edge lies just below the caller's frame, in which a setjmp is outside the scope.
-[[gnu::always_inline]] inline int open_scope(bool changed, bool boxed) {
+[[gnu::always_inline]] inline int open_scope(bool changed, jit::u64 site) {
   return changed ? static_cast<int>(
-                       jit::thread_edges.push(jit::address_of(__builtin_dwarf_cfa()) - 1, boxed))
+                       jit::thread_edges.push(jit::address_of(__builtin_dwarf_cfa()) - 1, site))
                  : kUnchanged;
 }
 
@@ -25,7 +25,8 @@ int privbox_load_address(void (*function)()) {
 }
 
 [[gnu::noinline]] int privbox_begin_box() {
-  return open_scope(jit::enter_box(jit::address_of(__builtin_return_address(0))), true);
+  const jit::u64 site = jit::address_of(__builtin_return_address(0));
+  return open_scope(jit::enter_box(site), site);
 }
 
 void privbox_end_box(const int* scope) {
@@ -34,7 +35,10 @@ void privbox_end_box(const int* scope) {
   jit::thread_edges.depth = *scope;
 }
 
-int privbox_begin_outside() { return open_scope(jit::leave_box<jit::kLeaveOutside>(), false); }
+int privbox_begin_outside() {
+  return open_scope(jit::leave_box<jit::kLeaveOutside>() || jit::thread_edges.wants_box(),
+                    jit::Edges::kNative);
+}
 
 void privbox_end_outside(const int* scope) {
   if (*scope == kUnchanged) return;

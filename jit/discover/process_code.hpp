@@ -52,9 +52,9 @@ class ProcessCode final : public CodeSource {
   u64 guess_target(u64 pc, u64 slot) override {
     if (!is_readable(slot, 8)) return 0;
     const u64 target = peek<u64>(slot);
-    if (!code_at(target).contains(target, 9)) return 0;
+    if (!may_link(pc, target) || !code_at(target).contains(target, 9)) return 0;
     const link_map* own = Object::at(pc).map;
-    if (Object::at(target).map != own) return may_link(pc, target) ? target : 0;
+    if (Object::at(target).map != own) return target;
 
     constexpr u8 kPush = 0x68;
     const u64 stub = past_endbr64(target);

@@ -214,6 +214,9 @@ class Gatherer {
         !graph_.facts[call].heat.busy) {
       return false;
     }
+    // An inlined return hides from the liveness pass that a value comes back in the flags.
+    const Translated* after = known_.find(at(call).next());
+    if (after == nullptr || (after->live_flags & kStatusFlags) != 0) return false;
     Copy copy{++copies_, caller.depth + 1, size()};
     const std::size_t other_returns = returns_.size();
     const std::size_t other_calls = calls_.size();

@@ -177,21 +177,24 @@ PRIVBOX_INTERPOSE(int, mprotect, (void* address, std::size_t size, int protectio
   if (!in_box() && thread_edges.wants_box() && Runtime::get()->weighs()) enter_box();
 }
 
-PRIVBOX_INTERPOSE(int, epoll_wait, (int fd, void* events, int room, int timeout)) {
-  try_box_again();
-  return next_epoll_wait(fd, events, room, timeout);
-}
+// Each takes at most six arguments, all in registers, so one signature passes them on.
+#define PRIVBOX_INTERPOSE_WAIT(name)                                         \
+  PRIVBOX_INTERPOSE(int, name, (u64 a, u64 b, u64 c, u64 d, u64 e, u64 f)) { \
+    try_box_again();                                                         \
+    return next_##name(a, b, c, d, e, f);                                    \
+  }
 
-PRIVBOX_INTERPOSE(int, epoll_pwait,
-                  (int fd, void* events, int room, int timeout, const void* mask)) {
-  try_box_again();
-  return next_epoll_pwait(fd, events, room, timeout, mask);
-}
-
-PRIVBOX_INTERPOSE(int, poll, (void* fds, unsigned long count, int timeout)) {
-  try_box_again();
-  return next_poll(fds, count, timeout);
-}
+PRIVBOX_INTERPOSE_WAIT(epoll_wait)
+PRIVBOX_INTERPOSE_WAIT(epoll_pwait)
+#if __GLIBC_PREREQ(2, 35)
+PRIVBOX_INTERPOSE_WAIT(epoll_pwait2)
+#endif
+PRIVBOX_INTERPOSE_WAIT(poll)
+PRIVBOX_INTERPOSE_WAIT(ppoll)
+PRIVBOX_INTERPOSE_WAIT(__poll_chk)
+PRIVBOX_INTERPOSE_WAIT(__ppoll_chk)
+PRIVBOX_INTERPOSE_WAIT(select)
+PRIVBOX_INTERPOSE_WAIT(pselect)
 
 #define PRIVBOX_INTERPOSE_EXIT(name)            \
   PRIVBOX_INTERPOSE(void, name, (int status)) { \
@@ -205,6 +208,7 @@ PRIVBOX_INTERPOSE_EXIT(_exit)
 PRIVBOX_INTERPOSE_EXIT(_Exit)
 
 #undef PRIVBOX_INTERPOSE_EXIT
+#undef PRIVBOX_INTERPOSE_WAIT
 #undef PRIVBOX_INTERPOSE_JUMP
 #undef PRIVBOX_INTERPOSE_SIGNAL
 #undef PRIVBOX_INTERPOSE

@@ -53,7 +53,7 @@ class Ledger {
  public:
   std::span<const Account> accounts() const { return std::span(accounts_).first(used_); }
 
-  // With `site` 0 the thread is coming back to the function that it was in.
+  // With `site` 0 the account stays the same.
   bool admits(u64 site, const Prices& prices) {
     settle(prices);
     if (site != 0) select(site);
@@ -71,6 +71,11 @@ class Ledger {
     const bool gained = settle(prices);
     if (must_rest(prices)) return Verdict::rests;
     return gained ? Verdict::gains : Verdict::loses;
+  }
+
+  // The child of a fork is still in the functions that its parent was in.
+  void clear() {
+    for (Account& account : accounts_) account = {account.site};
   }
 
   void give_ticks(u32 ticks) { ticks_given_ = context.ticks_left = ticks; }

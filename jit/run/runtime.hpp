@@ -194,7 +194,9 @@ class Runtime {
     if (Thread::current() == nullptr) return;
     const SignalsBlocked blocked;
     const std::lock_guard locked(runtime.own_->lock);
-    if (context.generation == runtime.own_->generation) runtime.threads_.remove(*Thread::current());
+    if (context.generation == runtime.own_->generation) {
+      unless_out_of_memory([&] { return runtime.threads_.remove(*Thread::current()), Failure{}; });
+    }
     Thread::destroy_current();
   }
 

@@ -16,27 +16,37 @@ namespace privbox::jit {
 struct Edges {
   struct Edge {
     u64 stack;
-    bool boxed;
+    u64 site;  // of the tagged function, or kNative
   };
+  static constexpr u64 kNative = 0;
+
   std::array<Edge, 6> edges;
   u32 depth;
 
   // Returns the depth to go back to.
-  u32 push(u64 stack, bool boxed) {
-    if (depth < edges.size()) edges[depth] = {stack, boxed};
+  u32 push(u64 stack, u64 site) {
+    if (depth < edges.size()) edges[depth] = {stack, site};
     return depth++;
   }
 
-  bool wants_box() const { return depth - 1 < edges.size() && edges[depth - 1].boxed; }
+  // True also while mode `auto` keeps the thread out.
+  bool wants_box() const { return depth - 1 < edges.size() && edges[depth - 1].site != kNative; }
+
+  u64 innermost_site() const {
+    u32 index = recorded();
+    while (index != 0 && edges[index - 1].site == kNative) --index;
+    return index != 0 ? edges[index - 1].site : kNative;
+  }
+
+  u32 recorded() const { return depth < edges.size() ? depth : edges.size(); }
 
   // Drops the edges below `stack`. Says whether any went, and whether what remains is boxed.
   std::optional<bool> unwind_to(u64 stack) {
-    const u32 recorded = depth < edges.size() ? depth : edges.size();
-    u32 kept = recorded;
+    u32 kept = recorded();
     while (kept != 0 && edges[kept - 1].stack <= stack) --kept;
-    if (kept == recorded) return std::nullopt;
+    if (kept == recorded()) return std::nullopt;
     depth = kept;
-    return depth != 0 && edges[depth - 1].boxed;
+    return wants_box();
   }
 };
 
@@ -59,7 +69,7 @@ inline thread_local Edges thread_edges [[gnu::tls_model("initial-exec")]] = {};
 class Boxed {
  public:
   [[gnu::always_inline]] explicit Boxed(u64 site) : entered_(enter_box(site)) {
-    if (entered_) depth_ = thread_edges.push(stack_pointer(), true);
+    if (entered_) depth_ = thread_edges.push(stack_pointer(), site);
   }
   Boxed(const Boxed&) = delete;
   [[gnu::always_inline]] ~Boxed() {
@@ -77,17 +87,18 @@ template <Marker kMarker>
 class Native {
  public:
   [[gnu::always_inline]] Native() : left_(leave_box<kMarker>()) {
-    if (left_) depth_ = thread_edges.push(stack_pointer(), false);
+    opened_ = left_ || thread_edges.wants_box();
+    if (opened_) depth_ = thread_edges.push(stack_pointer(), Edges::kNative);
   }
   Native(const Native&) = delete;
   [[gnu::always_inline]] ~Native() {
-    if (!left_) return;
-    thread_edges.depth = depth_;
-    enter_box();
+    if (opened_) thread_edges.depth = depth_;
+    if (left_) enter_box();
   }
 
  private:
   bool left_;
+  bool opened_;
   u32 depth_ = 0;
 };
 

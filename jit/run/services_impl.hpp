@@ -30,7 +30,7 @@ inline Door prepare_entry(u64 site) {
   if (runtime == nullptr || is_in_unsafe_handler()) return nullptr;
   const u64 door = runtime->entrance();
   // The scope opens all the same, so that the thread can enter later.
-  if (door != 0 && !runtime->admits(site)) return [] {};
+  if (door != 0 && !runtime->admits(site != 0 ? site : thread_edges.innermost_site())) return [] {};
   context.inside = door != 0;
   return pointer_to<void()>(door);
 }

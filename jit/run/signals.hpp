@@ -30,7 +30,9 @@ class HandlerScope {
       : was_boxed_(std::exchange(context.inside, false)),
         was_on_alternate_stack_(
             std::exchange(context.on_alternate_stack, frame.is_on_alternate_stack())),
-        depth_(was_boxed_ ? thread_edges.push(frame.stack() - 1, false) : thread_edges.depth) {}
+        depth_(was_boxed_ || thread_edges.wants_box()
+                   ? thread_edges.push(frame.stack() - 1, Edges::kNative)
+                   : thread_edges.depth) {}
   HandlerScope(const HandlerScope&) = delete;
   ~HandlerScope() {
     if (!returned_ && was_boxed_) enter_box();

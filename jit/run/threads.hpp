@@ -69,14 +69,15 @@ class Threads {
     context.gate_calls = 0;
     context.side_exits = 0;
     context.recent_calls = 0;
-    thread.ledger = {};
+    thread.ledger.clear();
     live_.push_back(thread);
   }
 
+  // The thread is gone even if this runs out of memory.
   void remove(Thread& thread) {
     ended_.add(*thread.owner);
-    add_accounts(thread, ended_accounts_);
     live_.erase(live_.iterator_to(thread));
+    add_accounts(thread, ended_accounts_);
   }
 
   void mark_stale() {

@@ -1,8 +1,13 @@
 // SPDX-License-Identifier: MIT
 // Mode `auto` on the patched kernel: what gains stays in ring 0, and the rest runs natively.
 #include <poll.h>
+#include <sys/epoll.h>
+#include <sys/select.h>
 
 #include "support.hpp"
+
+// What _FORTIFY_SOURCE calls in place of poll.
+extern "C" int __poll_chk(pollfd* fds, nfds_t count, int timeout, std::size_t room);
 
 namespace {
 
@@ -55,6 +60,53 @@ TEST(Auto, AnEventLoopComesBackAfterALongComputation) {
   EXPECT_TRUE(is_native());
   poll(nullptr, 0, 0);
   EXPECT_TRUE(is_native());
+}
+
+TEST(Auto, EachWayToWaitBringsItBack) {
+  static timespec none{};
+  static timeval no_time{};
+  static epoll_event event;
+  static const int events = epoll_create1(0);
+  int (*const waits[])() = {
+      [] { return epoll_wait(events, &event, 1, 0); },
+      [] { return epoll_pwait2(events, &event, 1, &none, nullptr); },
+      [] { return __poll_chk(nullptr, 0, 0, 0); },
+      [] { return ppoll(nullptr, 0, &none, nullptr); },
+      [] { return select(0, nullptr, nullptr, nullptr, &no_time); },
+      [] { return pselect(0, nullptr, nullptr, nullptr, &none, nullptr); },
+  };
+  privbox::invoke([&] {
+    for (const auto wait : waits) {
+      compute(kLong);
+      EXPECT_TRUE(is_native());
+      usleep(300'000);
+      EXPECT_EQ(wait(), 0);
+      EXPECT_EQ(ring(), 0);
+    }
+  });
+}
+
+TEST(Auto, WhatMustRunNativelyStaysOutWhenItWaits) {
+  static bool handled_natively = false;
+  const auto old = signal(SIGUSR1, [](int) {
+    poll(nullptr, 0, 0);
+    handled_natively = is_native();
+  });
+  privbox::invoke([] {
+    compute(kLong);
+    usleep(300'000);
+    raise(SIGUSR1);
+    EXPECT_TRUE(privbox::outside([] { return poll(nullptr, 0, 0), is_native(); }));
+  });
+  EXPECT_TRUE(handled_natively);
+  signal(SIGUSR1, old);
+}
+
+TEST(Auto, AFunctionDoesNotPayForOneThatItCalledFromOutside) {
+  privbox::invoke([] {
+    privbox::outside([] { privbox::invoke([] { compute(kLong); }); });
+    EXPECT_EQ(ring(), 0);
+  });
 }
 
 }  // namespace
