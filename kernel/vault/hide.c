@@ -120,11 +120,12 @@ void vault_release_signals(struct vault_thread *thread)
 /*
  * The CPU's counters and tracers take ring 2 for user mode. So one of them runs
  * on an attached thread only if it counts the kernel too, which is a privilege.
+ * Intel PT calls itself a software event, but has an AUX buffer.
  */
 bool vault_bars_event(struct perf_event *event)
 {
-	return current->thread.vault && event->ctx->task && !is_software_event(event) &&
-	       event->attr.exclude_kernel;
+	return current->thread.vault && event->ctx->task && event->attr.exclude_kernel &&
+	       (!is_software_event(event) || has_aux(event));
 }
 
 /* Stops those that were running when the thread attached. */

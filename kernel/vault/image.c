@@ -92,13 +92,13 @@ static struct vault *build(const struct privbox_vault_image *copy)
 	struct vault *vault;
 
 	if (!image)
-		return NULL;
+		return ERR_PTR(-ENOMEM);
 	vault = vault_alloc(current->mm, image);
 	vault_put_image(image);
-	if (vault &&
+	if (!IS_ERR(vault) &&
 	    vault_store(vault, PRIVBOX_VAULT_DATA + copy->constant_size, data, copy->data_size)) {
 		vault_free(vault);
-		return NULL;
+		return ERR_PTR(-ENOMEM);
 	}
 	return vault;
 }
@@ -126,7 +126,9 @@ struct vault *vault_load(struct privbox_vault_create_args *args, struct privbox_
 		error = -EFAULT;
 	else
 		error = verify(copy, args, reason);
-	vault = error ? ERR_PTR(error) : build(copy) ?: ERR_PTR(-ENOMEM);
+	vault = error ? ERR_PTR(error) : build(copy);
+	if (vault == ERR_PTR(-EBUSY))
+		privbox_fail(reason, -EBUSY, "the machine is hibernating");
 	kvfree_sensitive(copy, args->size);
 	return vault;
 }

@@ -22,6 +22,7 @@ static_assert(offsetof(struct vault_facts, forking) == FACTS_closed);
 static_assert(offsetof(struct vault_facts, clean_fpu.i387.mxcsr) == FACTS_clean_mxcsr);
 static_assert(PRIVBOX_VAULT_PAGE == PAGE_SIZE);
 
+/* -1 from the start of a hibernation to its end. */
 static atomic_t vault_count;
 
 /* Only where nothing was, so there is no TLB entry to flush. */
@@ -243,8 +244,11 @@ struct vault *vault_alloc(struct mm_struct *mm, struct vault_image *image)
 	struct vault *vault = kzalloc(sizeof(*vault), VAULT_GFP);
 
 	if (!vault)
-		return NULL;
-	atomic_inc(&vault_count);
+		return ERR_PTR(-ENOMEM);
+	if (!atomic_inc_unless_negative(&vault_count)) {
+		kfree(vault);
+		return ERR_PTR(-EBUSY);
+	}
 	refcount_inc(&image->users);
 	vault->mm = mm;
 	vault->image = image;
@@ -255,7 +259,7 @@ struct vault *vault_alloc(struct mm_struct *mm, struct vault_image *image)
 	vault->facts = (void *)get_zeroed_page(VAULT_GFP);
 	if (!vault->facts || map_read_only_parts(vault)) {
 		vault_free(vault);
-		return NULL;
+		return ERR_PTR(-ENOMEM);
 	}
 	state_facts(vault->facts, image);
 	return vault;
@@ -286,7 +290,9 @@ void vault_exit_mm(struct mm_struct *mm)
 /* Hibernation would write every vault to swap. secretmem refuses it likewise. */
 static int vault_refuse_hibernation(struct notifier_block *block, unsigned long event, void *unused)
 {
-	if (event != PM_HIBERNATION_PREPARE || !atomic_read(&vault_count))
+	if (event == PM_POST_HIBERNATION)
+		atomic_cmpxchg(&vault_count, -1, 0);
+	if (event != PM_HIBERNATION_PREPARE || atomic_cmpxchg(&vault_count, 0, -1) <= 0)
 		return NOTIFY_DONE;
 	pr_notice("privbox: cannot hibernate while a process has a vault\n");
 	return notifier_from_errno(-EBUSY);

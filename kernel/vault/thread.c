@@ -180,19 +180,21 @@ static int copy_when_idle(struct vault *child, struct vault *parent)
 /* Whatever this leaves in the child's mm goes with that mm, should the fork fail. */
 int vault_copy_process(struct task_struct *task, u64 clone_flags)
 {
-	struct vault *parent, *child;
+	struct vault *parent = NULL, *child;
 	int error;
 
 	task->thread.vault = NULL;
 	/* Without the LDT, the mm was copied before the vault was created. */
 	if ((clone_flags & CLONE_VM) || !task->mm || !task->mm->context.ldt)
 		return 0;
-	parent = vault_of(current->mm);
+	/* A create may have installed the gate, and not yet published its vault. */
+	scoped_guard(rwsem_read, &current->mm->context.ldt_usr_sem)
+		parent = vault_of(current->mm);
 	if (!parent)
 		return 0;
 	child = vault_alloc(task->mm, parent->image);
-	if (!child)
-		return -ENOMEM;
+	if (IS_ERR(child))
+		return PTR_ERR(child);
 	vault_publish(child);
 
 	if (mutex_lock_interruptible(&parent->fork_lock))
