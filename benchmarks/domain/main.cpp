@@ -20,6 +20,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <ctime>
 #include <privbox/domain.hpp>
 #include <span>
 #include <string_view>

@@ -2,6 +2,8 @@
 // The life of a domain and of shared memory: keys, rights and seats.
 #pragma once
 
+#include <sys/time.h>
+
 #include <ctime>
 
 #include "../inside/home.hpp"
@@ -211,6 +213,15 @@ inline void settle(Thread& caller, const Domain& domain) {
 
 inline void end_domain(Domain& domain, u64 id) { end_family(domain, id); }
 
+// Needs the lock. What the owner has left on its way would end the host.
+inline void give_signal_to_host(int number) {
+  const itimerval never{};
+  if (number == SIGALRM) sys(SYS_setitimer, ITIMER_REAL, &never, 0);
+  the().signal_owner[number] = 0;
+  if (number != SIGCHLD) tell_kernel(number, {kIgnore});
+  tell_kernel(number, the().host().actions[number]);
+}
+
 inline i64 destroy_domain(Thread& caller, Domain& domain, u64 id) {
   const bool from_within = (caller.inside & domain.family) != 0;
   for (u32 busy = end_family(domain, id); busy != 0 && !from_within;) {
@@ -226,8 +237,7 @@ inline i64 destroy_domain(Thread& caller, Domain& domain, u64 id) {
   const u32 family = domain.family;
   for (int number = 1; number < kSignals; ++number) {
     if ((family >> the().signal_owner[number] & 1) == 0) continue;
-    the().signal_owner[number] = 0;
-    tell_kernel(number, the().host().actions[number]);
+    give_signal_to_host(number);
   }
   for (int key = 1; key < kKeys; ++key) {
     if ((family >> key & 1) == 0) continue;

@@ -33,6 +33,7 @@ inline i64 pass_on(Filtering next) {
         return run_filter(next, filter);
       }
     }
+    if (!PRIVBOX_DOMAIN_PROTECTS(nesting)) break;
   }
   return apply_rules(next.call);
 }

@@ -83,7 +83,7 @@ inline void on_trap(Thread& thread, Frame& frame) {
   if (is_call && info.si_arch == AUDIT_ARCH_X86_64) return on_system_call(thread, frame);
   if (is_call && !PRIVBOX_DOMAIN_PROTECTS(foreign_abi)) {
     u64* regs = frame.context.regs;
-    regs[REG_RAX] = 6;  // the test's call, close: the delegate does not keep the number
+    regs[REG_RAX] = regs[REG_RSI];  // the delegate loses the number, so the tests repeat it there
     asm volatile("int $0x80" : "+a"(regs[REG_RAX]) : "b"(regs[REG_RBX]) : "memory");
     return;
   }

@@ -263,6 +263,7 @@ struct Protection {
     file_check = 32,
     freeze = 64,
     caller_rights = 128,
+    nesting = 256,
     descriptors = 512,
     foreign_abi = 1024,
   };

@@ -1,9 +1,10 @@
 // SPDX-License-Identifier: MIT
 // The files of a confined program. Landlock decides what it opens, creates, links and removes, and
 // the monitor says why. What Landlock does not cover, the monitor decides: modes, owners, times,
-// attributes and the names of sockets.
+// attributes, watches and the names of sockets.
 #pragma once
 
+#include <sys/inotify.h>
 #include <sys/un.h>
 
 #include "policy.hpp"
@@ -188,6 +189,43 @@ inline i64 rule_confined_metadata(Call& call) {
   if (call.number == SYS_lsetxattr) call.number = SYS_setxattr;
   if (call.number == SYS_lremovexattr) call.number = SYS_removexattr;
   return call_if_writable(call, file.get());
+}
+
+// Reads attributes, or watches, if the file could be opened for reading.
+inline i64 rule_confined_inspection(Call& call) {
+  const PathArgument where = paths_of(call).first;
+  i64 result = 0;
+  const char* path = freeze_path(call, where.path, result);
+  if (path == nullptr) return result;
+  bool follows = where.follows_links(call);
+  if (call.number == SYS_inotify_add_watch) {
+    follows = (call[2] & IN_DONT_FOLLOW) == 0;
+    call[2] &= ~u64{IN_DONT_FOLLOW};
+  }
+  const Temporary file(locate(AT_FDCWD, path, follows));
+  result = file.get() < 0 ? file.get() : stage_descriptor(call, file.get());
+  if (result < 0) return result;
+  call[where.path] = result;
+  if (call.number == SYS_lgetxattr) call.number = SYS_getxattr;
+  if (call.number == SYS_llistxattr) call.number = SYS_listxattr;
+  const Held held(call.thread, file.get());
+  char real[kMaxPath];
+  if (const i64 length = real_path(file.get(), real); length < 0) return length;
+  if (real[0] != '/' || is_allowed(real, false)) return call.impersonate();
+  report_path(real, false, real);
+  return -EACCES;
+}
+
+inline i64 rule_confined_bind(Call& call) {
+  const i64 result = call.impersonate();
+  const u64 size = std::min<u64>(static_cast<u32>(call[2]), sizeof(sockaddr_un));
+  const i64 frozen = result == -EACCES ? call.freeze(call[1], size) : -1;
+  if (frozen < 0) return result;
+  sockaddr_storage storage{};
+  std::memcpy(&storage, pointer_to<void>(frozen), size);
+  const auto& local = reinterpret_cast<sockaddr_un&>(storage);
+  if (local.sun_family == AF_UNIX) report_if_denied(AT_FDCWD, local.sun_path, true, true);
+  return result;
 }
 
 // `address` is the caller's, and `use(address, size)` puts the checked one in its place.

@@ -16,6 +16,7 @@ namespace privbox::monitor {
 
 inline constexpr int kIpLevel = 0;
 inline constexpr int kTcpLevel = 6;
+inline constexpr int kUdpLevel = 17;
 inline constexpr int kIpv6Level = 41;
 
 namespace descriptors {
@@ -164,7 +165,9 @@ inline i64 rule_pair(Call& call) {
 inline i64 rule_socket(Call& call) {
   const int type = call.integer(1) & 0xf;
   const bool internet = call.integer(0) == AF_INET || call.integer(0) == AF_INET6;
-  const bool plain = type == SOCK_STREAM || type == SOCK_DGRAM;
+  const int protocol = call.integer(2);
+  const bool plain = (type == SOCK_STREAM && (protocol == 0 || protocol == kTcpLevel)) ||
+                     (type == SOCK_DGRAM && (protocol == 0 || protocol == kUdpLevel));
   return call.domain().network && internet && plain ? rule_adopt(call) : -EACCES;
 }
 

@@ -90,13 +90,13 @@ inline constexpr std::array<Rule, kCalls> kRules = [] {
   RULE(eventfd, &rule_adopt, pass) RULE(eventfd2, &rule_adopt, pass)
   RULE(epoll_create, &rule_adopt, pass) RULE(epoll_create1, &rule_adopt, pass)
   RULE(timerfd_create, &rule_adopt, pass) RULE(memfd_create, &rule_adopt, pass)
-  PROGRAM(inotify_init) PROGRAM(inotify_init1) PROGRAM(inotify_add_watch) PROGRAM(inotify_rm_watch)
+  PROGRAM(inotify_init) PROGRAM(inotify_init1) PROGRAM(inotify_rm_watch)
   PROGRAM(sync) PROGRAM(syncfs)
 
   // Sockets.
   RULE(socket, &rule_socket, &rule_confined_socket)
   RULE(accept, &rule_adopt, pass, 1) RULE(accept4, &rule_adopt, pass, 1)
-  RULE(bind, &rule_address, pass, 1)
+  RULE(bind, &rule_address, &rule_confined_bind, 1)
   RULE(connect, &rule_address, &rule_confined_address, 1)
   RULE(sendto, &rule_sendto, &rule_confined_address, 1)
   RULE(sendmsg, &rule_sendmsg, &rule_confined_sendmsg, 1)
@@ -111,6 +111,7 @@ inline constexpr std::array<Rule, kCalls> kRules = [] {
   constexpr Handler* either = &rule_path_or_descriptor;
   constexpr Handler* confined = &rule_confined_path;
   constexpr Handler* metadata = &rule_confined_metadata;
+  constexpr Handler* inspection = &rule_confined_inspection;
   RULE(open, &rule_open, confined, 0, {kPath, {}})
   RULE(creat, &rule_open, confined, 0, {kPath, {}})
   RULE(openat, &rule_open, confined, 0, {kPathAt, {}})
@@ -157,7 +158,11 @@ inline constexpr std::array<Rule, kCalls> kRules = [] {
   RULE(fsetxattr, deny, &rule_confined_descriptor)
   RULE(fremovexattr, deny, &rule_confined_descriptor)
   RULE(getcwd, &rule_getcwd, pass)
-  PROGRAM(getxattr) PROGRAM(lgetxattr) PROGRAM(listxattr) PROGRAM(llistxattr)
+  RULE(getxattr, deny, inspection, 0, {kPath, {}})
+  RULE(lgetxattr, deny, inspection, 0, {kName, {}})
+  RULE(listxattr, deny, inspection, 0, {kPath, {}})
+  RULE(llistxattr, deny, inspection, 0, {kName, {}})
+  RULE(inotify_add_watch, deny, inspection, 0, {{1}, {}})
   PROGRAM(chdir) PROGRAM(fchdir) PROGRAM(umask)
 
   // Signals.

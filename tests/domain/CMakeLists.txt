@@ -33,5 +33,7 @@ set(programs env PYTHONPATH=${PROJECT_SOURCE_DIR}/tools/lib PRIVBOX_BUILD_DIR=${
 add_test(NAME domain.programs COMMAND ${programs} Library Confine)
 set_tests_properties(domain.programs PROPERTIES TIMEOUT 600
   SKIP_REGULAR_EXPRESSION "\nOK \\(skipped=")
-add_test(NAME domain.guest COMMAND ${programs} Guest)
-set_tests_properties(domain.guest PROPERTIES TIMEOUT 1500 LABELS guest)
+foreach(case IN ITEMS delegate dispatch without_keys)
+  add_test(NAME domain.guest.${case} COMMAND ${programs} Guest.test_${case})
+  set_tests_properties(domain.guest.${case} PROPERTIES TIMEOUT 1500 LABELS guest)
+endforeach()

@@ -91,6 +91,11 @@ TEST_F(Bypass, MadviseWipeonfork) {
   });
 }
 
+TEST_F(Bypass, MadviseDontfork) {
+  check(rule(SYS_madvise),
+        [] { return wipes([](long* page) { sys(SYS_madvise, page, kPageSize, MADV_DONTFORK); }); });
+}
+
 // Linux 6.12 takes only advice that moves pages, and later ones also what discards them.
 TEST_F(Bypass, ProcessMadvise) {
   const auto attack = [] {
@@ -178,6 +183,16 @@ TEST_F(Bypass, Shmat) {
   });
 }
 
+TEST_F(Bypass, Shmdt) {
+  check(rule(SYS_shmdt), [] {
+    const int segment = shmget(IPC_PRIVATE, kPageSize, 0600);
+    void* theirs = shmat(segment, nullptr, 0);
+    shmctl(segment, IPC_RMID, nullptr);
+    call_from(make(), SYS_shmdt, theirs);
+    return msync(theirs, kPageSize, MS_ASYNC) != 0;
+  });
+}
+
 TEST_F(Bypass, RemapFilePages) {
   check(rule(SYS_remap_file_pages), [] {
     auto* pages = static_cast<long*>(
@@ -197,6 +212,16 @@ TEST_F(Bypass, PkeyMprotect) {
       while ((rights >> 2 * own & 3) != 0) ++own;
       return sys(SYS_pkey_mprotect, page, kPageSize, kWritable, own) == 0 && *page == kSecret;
     });
+  });
+}
+
+// It takes the keys that the host would give to other domains.
+TEST_F(Bypass, PkeyAlloc) {
+  check(rule(SYS_pkey_alloc), [] {
+    const domain one = make();
+    while (call_from(one, SYS_pkey_alloc, 0, 0) > 0) {
+    }
+    return !domain::create();
   });
 }
 

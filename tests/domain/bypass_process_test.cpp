@@ -168,16 +168,58 @@ TEST_F(Bypass, TurningInterceptionOff) {
   });
 }
 
-// That ABI has other numbers, and the call that sets a thread's identity.
+long call_32_bit(long number, long argument) {
+  asm volatile("int $0x80" : "+a"(number) : "b"(argument), "S"(number) : "memory");
+  return number;
+}
+
+// That ABI has other numbers.
 TEST_F(Bypass, ThirtyTwoBitCalls) {
   check({Protection::foreign_abi}, [] {
     const int theirs = dup(2);
-    works([theirs] {
-      long close_number = 6;
-      asm volatile("int $0x80" : "+a"(close_number) : "b"(theirs) : "memory");
-      return true;
-    });
+    constexpr long kClose = 6;
+    works([theirs] { return call_32_bit(kClose, theirs) == 0; });
     return fcntl(theirs, F_GETFD) < 0;
+  });
+}
+
+// The gates know a thread by one of these segments. This writes its neighbour, to live to tell.
+TEST_F(Bypass, SetThreadArea) {
+  check({Protection::foreign_abi}, [] {
+    constexpr long kSetThreadArea = 243;
+    constexpr unsigned kEntry = 13;
+    constexpr unsigned kLimit = 77;
+    void* low = mmap(nullptr, kPageSize, kWritable, kPrivate | MAP_32BIT, -1, 0);
+    new (low) std::array<unsigned, 4>{kEntry, 0, kLimit, 0x41};
+    works([low] { return call_32_bit(kSetThreadArea, reinterpret_cast<long>(low)) == 0; });
+    unsigned limit = 0;
+    asm volatile("lsl %1, %0" : "+r"(limit) : "r"(kEntry * 8 + 3));
+    return limit == kLimit;
+  });
+}
+
+TEST_F(Bypass, MakingTheProcessDumpable) {
+  check(rule(SYS_prctl), [] {
+    return call_from(make(), SYS_prctl, PR_SET_DUMPABLE, 1), prctl(PR_GET_DUMPABLE) == 1;
+  });
+}
+
+// The guest has no keyrings, and Linux no longer has _sysctl. So to reach the kernel is success.
+TEST_F(Bypass, CallsThatStoreOrSetThingsInTheKernel) {
+  for (const long call : {SYS_add_key, SYS_request_key, SYS_keyctl, SYS__sysctl}) {
+    check(rule(call), [call] { return call_from(make(), call, -1, 0, 0, 0, 0) != -EPERM; });
+  }
+}
+
+// The defence is that a child's calls meet its parent's filters too.
+TEST_F(Bypass, AChildMakesTheFilteredCall) {
+  check({Protection::nesting}, [] {
+    domain one = make({.parent_files = true});
+    one.filter(SYS_open, [](domain::SystemCall&) -> long { return -EACCES; }).value();
+    const auto by_child = [] {
+      return !opens_a_file() && works([] { return opens_a_file(); }, {.parent_files = true});
+    };
+    return *one.call(by_child);
   });
 }
 
@@ -209,9 +251,21 @@ TEST_F(Bypass, Exec) {
   });
 }
 
+TEST_F(Bypass, Execveat) {
+  check(rule(SYS_execveat), [] {
+    const Folder folder;
+    in_child([&] {
+      static constexpr const char* kWords[] = {"sh", "-c", ": > escaped", nullptr};
+      return chdir(folder.path()) +
+             call_from(make(), SYS_execveat, AT_FDCWD, "/bin/sh", +kWords, 0, 0);
+    });
+    return std::filesystem::exists(folder / "escaped");
+  });
+}
+
 // A child would run the host's code on, with the other threads and their locks gone.
 TEST_F(Bypass, Fork) {
-  for (const long call : {SYS_fork, SYS_clone}) {
+  for (const long call : {SYS_fork, SYS_vfork, SYS_clone}) {
     check(rule(call), [call] { return call_from(make(), call, SIGCHLD, 0, 0, 0, 0) >= 0; });
   }
 }

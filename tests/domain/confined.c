@@ -10,12 +10,14 @@
 #include <spawn.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/inotify.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/un.h>
 #include <sys/wait.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 static void report(const char* name, long result) {
@@ -76,10 +78,17 @@ int main(int word_count, char** words) {
   report("chmod", chmod("soft", 0644));
   report("times", utimensat(AT_FDCWD, outside, NULL, 0));
   report("truncate", truncate(outside, 6));
+  report("attributes", listxattr("soft", NULL, 0));
+  report("own_attributes", llistxattr("soft", NULL, 0));
+  report("watch", inotify_add_watch(inotify_init(), outside, IN_MODIFY));
+  report("own_watch", inotify_add_watch(inotify_init(), "soft", IN_MODIFY | IN_DONT_FOLLOW));
   report("own_link", lchown("soft", getuid(), -1) == 0 ? unlink("soft") : -1);
   struct sockaddr_un address = {AF_UNIX, ""};
   strncpy(address.sun_path, words[2], sizeof address.sun_path - 1);
   report("connect", connect(socket(AF_UNIX, SOCK_DGRAM, 0), (void*)&address, sizeof address));
+  strncat(address.sun_path, "2", sizeof address.sun_path - 1 - strlen(address.sun_path));
+  const int bound = bind(socket(AF_UNIX, SOCK_DGRAM, 0), (void*)&address, sizeof address);
+  report("bind", bound == 0 ? unlink(address.sun_path) : -1);
   report("mem", open("/proc/self/mem", O_RDONLY));
   report("parent", kill(getppid(), 0));
   report("rwx", (long)mmap(NULL, 1, PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANON, -1, 0));

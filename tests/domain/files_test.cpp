@@ -21,6 +21,8 @@ TEST_F(Files, AreOutOfReachByDefault) {
   EXPECT_EQ(call_from(trusted, SYS_write, 1, "", 0), 0);
   EXPECT_EQ(call_from(trusted, SYS_close, 1), -EBADF);
   EXPECT_GE(call_from(trusted, SYS_socket, AF_INET, SOCK_STREAM, 0), 0);
+  constexpr int kUdpLite = 136;
+  EXPECT_EQ(call_from(trusted, SYS_socket, AF_INET, SOCK_DGRAM, kUdpLite), -EACCES);
 }
 
 TEST_F(Files, InAFolderWorkAsUsual) {

@@ -100,6 +100,15 @@ TEST_F(Signals, OfALibraryCannotEndTheHost) {
   EXPECT_FALSE(domain::create({.owned_signals = {SIGSEGV}}));
 }
 
+TEST_F(Signals, OfALibraryGoWithIt) {
+  const auto start_timer = [] { signal(SIGALRM, [](int) {}), ualarm(900000, 900000); };
+  make({.owned_signals = {SIGALRM}}).call(start_timer).value();
+  const itimerval never{};
+  itimerval left{};
+  setitimer(ITIMER_REAL, &never, &left);
+  EXPECT_EQ(left.it_interval.tv_usec, 0);
+}
+
 TEST_F(Signals, OfTheHostArriveAnywhereAndChangeNothing) {
   domain one = make();
   one.filter(SYS_getppid, [](auto& call) { return call.proceed() + 1; }).value();

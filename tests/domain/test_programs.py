@@ -10,7 +10,7 @@ import tempfile
 import unittest
 from pathlib import Path
 
-from harness.common import built, environment, guest_command, module_command
+from harness.common import built, environment, guest_command, module_command, unpacked
 
 IN_GUEST = "PRIVBOX_INTERCEPT" in os.environ
 GIT = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_AUTHOR_DATE": "1700000000 +0000", "TZ": "UTC"}
@@ -134,7 +134,9 @@ class Confine(WithDomains):
         ]
         free, confined = (dict(map(str.split, each.stdout.splitlines())) for each in outputs)
         self.assertEqual(free, dict.fromkeys(free, "ok") | {"spawn": "ENOENT"})
-        files = "open thread link symlink chmod times truncate connect mem rwx"
+        files = (
+            "open thread link symlink chmod times truncate attributes watch connect bind mem rwx"
+        )
         expected = dict.fromkeys(files.split(), "EACCES") | {"parent": "EPERM", "vm_readv": "EPERM"}
         self.assertEqual(confined, free | expected, outputs[1].stderr)
 
@@ -188,17 +190,21 @@ class Confine(WithDomains):
 
 
 class Guest(unittest.TestCase):
-    def test_everything_with_each_way_that_this_machine_lacks(self):
-        """PRIVBOX_TEST_WAYS="delegate dispatch" runs both in any case."""
-        lacks_domains = run(confine("--", "true")).returncode != 0
-        ways = os.environ.get("PRIVBOX_TEST_WAYS", "delegate" + " dispatch" * lacks_domains)
-        script = """for way in $4; do export PRIVBOX_INTERCEPT=$way
-            "$0" --gtest_brief=1; "$1" --gtest_brief=1; "$2" -B "$3" Library Confine; done"""
+    def check_everything(self, way):
+        unpacked("nginx")
+        script = """export PRIVBOX_INTERCEPT=$4
+            "$0" --gtest_brief=1; "$1" --gtest_brief=1; "$2" -B "$3" Library Confine"""
         programs = [built("bin/domain_tests"), built("bin/bypass_tests"), sys.executable]
-        command = guest_command(["sh", "-ec", script, *programs, Path(__file__).resolve(), ways])
+        command = guest_command(["sh", "-ec", script, *programs, Path(__file__).resolve(), way])
         self.assertEqual(subprocess.run(command, check=False).returncode, 0)
 
-    def test_without_keys_nothing_runs(self):
+    def test_delegate(self):
+        self.check_everything("delegate")
+
+    def test_dispatch(self):
+        self.check_everything("dispatch")
+
+    def test_without_keys(self):
         script = '"$0"; echo $?; "$1" confine -- echo ran; echo $?'
         programs = [built("bin/example-domain"), built("bin/privbox")]
         result = run(guest_command(["sh", "-c", script, *programs], "--cpus=1", "--append=nopku"))
