@@ -168,9 +168,13 @@ class Systemd(unittest.TestCase):
             with self.subTest("without the override", name=name):
                 self.check_native(name)
 
-        for name in PACKAGES:
-            self.add_override(name, "mode.conf", "Environment=PRIVBOX_MODE=kernel")
         self.shell(override)
+        for name in PACKAGES:
+            with self.subTest("with the override alone", name=name):
+                self.serve(name, self.connect(name), 1)
+                self.assertGreater(self.counts(name)["code_bytes"], 0)
+            self.add_override(name, "mode.conf", "Environment=PRIVBOX_MODE=kernel")
+        self.shell("systemctl daemon-reload; systemctl restart memcached redis-server")
         connections = {name: self.connect(name) for name in PACKAGES}
         for name, connection in connections.items():
             with self.subTest("with the override", name=name):

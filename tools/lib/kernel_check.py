@@ -95,7 +95,8 @@ def compile_with(config: Path) -> None:
         space.adopt_config(inputs)
         objects = hooked_objects(inputs.patch)
         # An object that is up to date would not repeat its warnings.
-        for old in [*(space.objects / OUR_DIRECTORY).rglob("*.o"), *objects]:
-            (space.objects / old).unlink(missing_ok=True)
+        ours = (space.objects / OUR_DIRECTORY).rglob("*.o")
+        for old in [*ours, *(space.objects / name for name in objects)]:
+            old.unlink(missing_ok=True)
         fail_on_warnings(space.make(*OBJTOOL_NOW, OUR_DIRECTORY, *objects))
     say(f"compiles with {config}, and objtool has no warning")

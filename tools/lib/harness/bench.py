@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from . import bench_domain, bench_report, bench_runs, projection, bench_vault
+from . import bench_domain, bench_report, bench_runs, bench_vault, projection
 from .bench_programs import measure_programs
 from .bench_runs import Results, calls_command, servers_command
 from .common import BUILD, HarnessError, run_main, say

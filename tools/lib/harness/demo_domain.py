@@ -6,7 +6,15 @@ import shlex
 import subprocess
 import tempfile
 
-from .common import HarnessError, built, guest_command, json_output, module_command, run_main
+from .common import (
+    HarnessError,
+    built,
+    guest_command,
+    json_output,
+    module_command,
+    run_main,
+    unpacked,
+)
 
 SCRIPT = "echo inside > note; cat note; cat /etc/passwd; cat /etc/passwd"
 
@@ -45,6 +53,7 @@ def main() -> int:
     if parser.parse_args().here:
         show()
         return 0
+    unpacked("nginx")
     command = guest_command(module_command("demo_domain", "--here"), "--icount")
     return subprocess.run(command, stdin=subprocess.DEVNULL, check=False).returncode
 

@@ -52,9 +52,7 @@ def key_leaks(identity: Identity, keeping: Keeping, modulus: int) -> bool:
     if found is None:
         print("  SAFE: it holds the public key, and no factor of it")
     else:
-        print(
-            f"  LEAKED: at byte {found[0]:,} lies a factor of the key, {hex(found[1])[:26]}..."
-        )
+        print(f"  LEAKED: at byte {found[0]:,} lies a factor of the key, {hex(found[1])[:26]}...")
     return found is not None
 
 

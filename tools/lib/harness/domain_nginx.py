@@ -12,7 +12,7 @@ import time
 import urllib.request
 from pathlib import Path
 
-from .common import HarnessError, built, environment, run_main
+from .common import HarnessError, built, environment, run_main, unpacked
 from .servers import LOOPBACK, PATIENCE_SECONDS, free_port, run_client
 
 PAGE = b"<p>served from a domain</p>\n" * 20
@@ -27,11 +27,12 @@ SIDES = ("free", "confined", "delegate", "dispatch")
 
 
 def command_for(side: str, directory: Path) -> list[str]:
-    nginx = ["/usr/sbin/nginx", "-p", str(directory), "-c", "nginx.conf", "-e", "stderr"]
+    program = unpacked("nginx") / "usr/sbin/nginx"
+    nginx = [str(program), "-p", str(directory), "-c", "nginx.conf", "-e", "stderr"]
     if side == "free":
         return nginx
     way = [] if side == "confined" else [f"PRIVBOX_INTERCEPT={side}"]
-    flags = ["--dir", str(directory), *(f"--read={file}" for file in USER_FILES)]
+    flags = ["--dir", str(directory), *(f"--read={file}" for file in (program, *USER_FILES))]
     return ["env", *way, str(built("bin/privbox")), "confine", *flags, "--", *nginx]
 
 
