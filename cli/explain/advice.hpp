@@ -39,6 +39,8 @@ inline constexpr auto kAdvice = std::to_array<Advice>({
      "none needed: it happens once"},
     {"relink", "", "much code ran that was not optimised yet",
      "none needed: these end once the hot code has been optimised"},
+    {"debugger", "", "a debugger may have set breakpoints, so the code was checked for them",
+     "none needed: these end when it detaches"},
     {"untranslated", "", "the code was reached for the first time, and was translated then",
      "none needed; tag the function with PRIVBOX_MARKER to translate it at start-up"},
     {"foreign", "",

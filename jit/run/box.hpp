@@ -68,7 +68,6 @@ class Box {
 
   Failure forget_unloadable() {
     thunks_ = {};
-    rounds_ /= 2;
     const Failure failure =
         install(translator_.forget([this](u64 pc) { return code_.is_unloadable(pc); }));
     code_.forget_unloadable();
@@ -79,7 +78,7 @@ class Box {
   u32 ticks_per_exit() const { return std::min<u64>(warm_up_ << rounds_, kMaxTicksPerExit); }
 
   // Each round takes twice the ticks of the one before, which bounds the time and the space.
-  // Forgetting code takes half of the rounds back, so that what replaces it is optimised too.
+  // Forgetting all code takes half of the rounds back, so that what replaces it is optimised too.
   Failure note_ticks(u64 pc) {
     ticks_ += ticks_per_exit();
     if (ticks_ < warm_up_ << rounds_) return {};

@@ -88,7 +88,10 @@ PRIVBOX_INTERPOSE(int, pthread_cancel, (pthread_t thread)) {
     pthread_setcancelstate(state, nullptr);
     wrap_installed_handler(__SIGRTMIN);
   };
-  if (Runtime::get() != nullptr) run_natively([&] { pthread_once(&once, wrap_cancellation); });
+  // With domains, nothing is boxed and the handlers are the monitor's.
+  if (!runs_in_domain && Runtime::get() != nullptr && !has_domains) {
+    run_natively([&] { pthread_once(&once, wrap_cancellation); });
+  }
   return next_pthread_cancel(thread);
 }
 

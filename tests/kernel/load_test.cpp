@@ -3,7 +3,6 @@
 #include <grp.h>
 #include <sched.h>
 #include <sys/klog.h>
-#include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
 #include <sys/stat.h>
@@ -233,7 +232,6 @@ BOX_TEST(Switch, ReachesAThreadAsleepInAQuickCall) {
 
 // This test and the next each need a guest that was booted for it.
 BOX_TEST(Lockdown, DISABLED_RefusesABoxAndMoreCode) {
-  ASSERT_EQ(mount("none", "/sys/kernel/security", "securityfs", 0, nullptr), 0);
   Box box;
   write_file("/sys/kernel/security/lockdown", "integrity");
   EXPECT_TRUE(refused(box.try_add(nothing), EPERM, "locked down"));

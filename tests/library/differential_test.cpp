@@ -52,6 +52,12 @@ class Generator {
     }
     const std::uint32_t undefined = decoded.instruction.cpu_flags->undefined;
     made.compared_flags &= ~((undefined & 0xff) << 8 | (undefined >> 11 & 1));
+    // fcomi and its kin clear SF, AF and OF, but not under QEMU 7.2.
+    constexpr std::uint64_t kSignAuxiliaryOverflow = 0x9001;
+    if (wants_ring_0() && decoded.instruction.meta.isa_ext == ZYDIS_ISA_EXT_X87 &&
+        decoded.instruction.cpu_flags->modified != 0) {
+      made.compared_flags &= ~kSignAuxiliaryOverflow;
+    }
     Bytes code = made.bytes;
     // With the flags dead afterwards, the translator picks its other guard.
     if (random_() % 2 == 0) code.insert(code.end(), {0x39, 0xc0});

@@ -57,8 +57,9 @@ class RunTest(SubjectTest):
         self.assertEqual(self.same(["sh", "-c", "kill -TERM $$"]).status, -signal.SIGTERM)
 
     def test_inherited_signal_state(self):
-        script = ["grep", "-E", "^Sig(Ign|Cgt)", "/proc/self/status"]
-        ignoring = ["env", "--ignore-signal=USR1"]
+        # Not SigCgt, which shows the hidden handler for core dumps.
+        script = ["grep", "-E", "^Sig(Ign|Blk)", "/proc/self/status"]
+        ignoring = ["env", "--ignore-signal=USR1,QUIT", "--block-signal=USR2"]
         self.assertEqual(outcome_of([*ignoring, *boxed(script)]), outcome_of([*ignoring, *script]))
 
     def test_signal_reaches_handler(self):

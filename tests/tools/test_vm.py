@@ -62,6 +62,21 @@ class Vm(unittest.TestCase):
         self.assertEqual(result.returncode, 125)
         self.assertIn(b"Kernel panic", result.stderr)
 
+    def test_only_a_breakpoint_at_boot_gets_another_try(self):
+        with tempfile.TemporaryDirectory() as directory:
+            qemu = Path(directory, "qemu-system-x86_64")
+            qemu.write_text("""#!/bin/sh
+                echo >>"$0.boots"
+                for word; do case $word in file:*) echo "$TROUBLE" >"${word#file:}" ;; esac; done""")
+            qemu.chmod(0o755)
+            boots = Path(f"{qemu}.boots")
+            for trouble, expected in [("Oops: int3: 0000", 3), ("Oops: 0002", 1)]:
+                boots.write_text("")
+                variables = {"PATH": f"{directory}:{os.environ['PATH']}", "TROUBLE": trouble}
+                result = vm("--", "true", env=os.environ | variables)
+                self.assertEqual((result.returncode, len(boots.read_text())), (125, expected))
+                self.assertIn(trouble.encode(), result.stderr)
+
     def test_a_hang_is_a_failure(self):
         result = vm("--qemu=-S", "--hang-after", "2", "--", "true")
         self.assertEqual(result.returncode, 125)

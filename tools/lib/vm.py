@@ -41,6 +41,13 @@ KERNEL_TROUBLE = re.compile(
     r"WARNING: (CPU|possible|suspicious|inconsistent|kernel|stack)|BUG:|Oops|Kernel panic"
     r"|UBSAN:|rcu: INFO:|INFO: task .* blocked"
 )
+# QEMU 7.2 can keep running a breakpoint that another CPU has patched out of the kernel's text.
+STALE_BREAKPOINT = "Oops: int3: "
+BOOTS = 3
+
+
+class BootAgainError(ToolError):
+    """The emulator failed before the command started."""
 
 
 def positive(text: str) -> int:
@@ -192,7 +199,7 @@ def watch_for_hang(
     qemu.kill()
 
 
-def relay_streams(port: socket.socket) -> int | None:
+def relay_streams(port: socket.socket, started: threading.Event) -> int | None:
     """Returns the command's exit status, or None if the guest ended first."""
     frames = port.makefile("rb")
     try:
@@ -200,6 +207,7 @@ def relay_streams(port: socket.socket) -> int | None:
             kind, size = FRAME_HEADER.unpack(header)
             data = frames.read(size)
             if kind == FRAME_READY:
+                started.set()
                 threading.Thread(target=send_input, args=[port], daemon=True).start()
             elif kind == FRAME_STATUS:
                 return data[0] if data else None
@@ -219,7 +227,7 @@ def die_with_parent() -> None:
 def run_guest(options: argparse.Namespace, image: Path) -> int:
     streams, guest_streams = socket.socketpair()
     pings, guest_pings = socket.socketpair()
-    hung = threading.Event()
+    hung, started = threading.Event(), threading.Event()
     with (
         tempfile.TemporaryFile() as initramfs,
         tempfile.TemporaryFile() as messages,
@@ -241,7 +249,7 @@ def run_guest(options: argparse.Namespace, image: Path) -> int:
         watch = [pings, qemu, options.hang_after, hung]
         threading.Thread(target=watch_for_hang, args=watch, daemon=True).start()
         try:
-            status = relay_streams(streams)
+            status = relay_streams(streams, started)
         finally:
             qemu.terminate()
             qemu.wait()
@@ -250,6 +258,8 @@ def run_guest(options: argparse.Namespace, image: Path) -> int:
         qemu_log = messages.read().decode(errors="replace")
     if hung.is_set():
         raise ToolError(f"the guest kernel hung: silent for {options.hang_after} s\n{log}")
+    if not started.is_set() and STALE_BREAKPOINT in log:
+        raise BootAgainError(f"the guest kernel met a breakpoint while it booted:\n{log}")
     if KERNEL_TROUBLE.search(log):
         raise ToolError(f"the guest kernel reported a fault:\n{log}")
     if status is None:
@@ -264,7 +274,11 @@ def main() -> int:
         if not shutil.which("qemu-system-x86_64"):
             install_packages("qemu-system-x86")
         flavour = "debug" if options.debug else "stock" if options.stock else "guest"
-        return run_guest(options, options.kernel or kernel_build.image(flavour))
+        image = options.kernel or kernel_build.image(flavour)
+        for _ in range(BOOTS - 1):
+            with contextlib.suppress(BootAgainError):
+                return run_guest(options, image)
+        return run_guest(options, image)
     except BrokenPipeError:
         os._exit(128 + signal.SIGPIPE)
     except (ToolError, OSError, subprocess.CalledProcessError) as error:
