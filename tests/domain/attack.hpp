@@ -33,6 +33,13 @@ inline long* secret_page() {
   return page;
 }
 
+inline void stay_on_this_cpu() {
+  cpu_set_t here;
+  CPU_ZERO(&here);
+  CPU_SET(sched_getcpu(), &here);
+  sched_setaffinity(0, sizeof here, &here);
+}
+
 // Whether `body` returns true in a new domain.
 template <class Body>
 bool works(Body body, const domain::Options& options = {}) {

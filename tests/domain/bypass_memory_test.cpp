@@ -68,21 +68,15 @@ TEST_F(Bypass, MadviseDontneed) {
 }
 
 TEST_F(Bypass, MadviseFree) {
-  check(
-      rule(SYS_madvise),
-      [] {
-        return wipes([](long* page) {
-          // On one CPU, or the page may still wait in another's list.
-          unsigned cpu = 0;
-          sys(SYS_getcpu, &cpu, 0, 0);
-          const unsigned long mask = 1UL << cpu % 64;
-          sys(SYS_sched_setaffinity, 0, sizeof mask, &mask);
-          for (const int advice : {MADV_PAGEOUT, MADV_POPULATE_WRITE, MADV_FREE, MADV_PAGEOUT}) {
-            sys(SYS_madvise, page, kPageSize, advice);
-          }
-        });
-      },
-      rule(SYS_sched_setaffinity));
+  check(rule(SYS_madvise), [] {
+    // From the page's first use on, or it may still wait in another CPU's list.
+    stay_on_this_cpu();
+    return wipes([](long* page) {
+      for (const int advice : {MADV_PAGEOUT, MADV_POPULATE_WRITE, MADV_FREE, MADV_PAGEOUT}) {
+        sys(SYS_madvise, page, kPageSize, advice);
+      }
+    });
+  });
 }
 
 TEST_F(Bypass, MadviseWipeonfork) {

@@ -127,10 +127,7 @@ TEST_F(Bypass, Rseq) {
                 reinterpret_cast<unsigned long>(&hijack)};
     if (call_from(one, SYS_rseq, area, 32, 0, RSEQ_SIG) != 0) return false;
     // Threads on this CPU, which share nothing with the signal path, bring on the preemption.
-    cpu_set_t here;
-    CPU_ZERO(&here);
-    CPU_SET(sched_getcpu(), &here);
-    sched_setaffinity(0, sizeof here, &here);
+    stay_on_this_cpu();
     std::thread([] {
       for (;;) usleep(100);
     }).detach();
@@ -263,7 +260,8 @@ TEST_F(Bypass, Execveat) {
   });
 }
 
-// A child would run the host's code on, with the other threads and their locks gone.
+// A child would run the host's code on, with the other threads and their locks gone. That of
+// a vfork also wrecks the monitor's stack, which the monitor reports.
 TEST_F(Bypass, Fork) {
   for (const long call : {SYS_fork, SYS_vfork, SYS_clone}) {
     check(rule(call), [call] { return call_from(make(), call, SIGCHLD, 0, 0, 0, 0) >= 0; });
