@@ -46,20 +46,27 @@ static void hold(struct vault_thread *thread, const sigset_t *signals)
 	__set_current_blocked(&set);
 }
 
+/* Only a task itself changes that pointer. */
+static struct sighand_struct *own_handlers(void)
+{
+	return rcu_dereference_protected(current->sighand, true);
+}
+
 static void hold_those_with_handlers(struct vault_thread *thread)
 {
+	struct sighand_struct *handlers = own_handlers();
 	sigset_t handled;
 	int number;
 
 	sigemptyset(&handled);
-	scoped_guard(spinlock_irq, &current->sighand->siglock) {
-		for (number = 1; number <= _NSIG; number++) {
-			__sighandler_t handler = current->sighand->action[number - 1].sa.sa_handler;
+	spin_lock_irq(&handlers->siglock);
+	for (number = 1; number <= _NSIG; number++) {
+		__sighandler_t handler = handlers->action[number - 1].sa.sa_handler;
 
-			if (handler != SIG_DFL && handler != SIG_IGN)
-				sigaddset(&handled, number);
-		}
+		if (handler != SIG_DFL && handler != SIG_IGN)
+			sigaddset(&handled, number);
 	}
+	spin_unlock_irq(&handlers->siglock);
 	hold(thread, &handled);
 }
 
@@ -72,8 +79,11 @@ static void put_back(struct vault_thread *thread, struct ksignal *taken)
 	sigaddset(&set, taken->sig);
 	hold(thread, &set);
 	if (taken->ka.sa.sa_flags & SA_ONESHOT) {
-		guard(spinlock_irq)(&current->sighand->siglock);
-		current->sighand->action[taken->sig - 1] = taken->ka;
+		struct sighand_struct *handlers = own_handlers();
+
+		spin_lock_irq(&handlers->siglock);
+		handlers->action[taken->sig - 1] = taken->ka;
+		spin_unlock_irq(&handlers->siglock);
 	}
 	send_sig_info(taken->sig, &taken->info, current);
 }
@@ -132,7 +142,7 @@ bool vault_bars_event(struct perf_event *event)
 void vault_bar_events(void)
 {
 	guard(irq)();
-	if (rcu_access_pointer(current->perf_event_ctxp))
+	if (READ_ONCE(current->perf_event_ctxp))
 		perf_pmu_resched(NULL);
 }
 

@@ -34,6 +34,7 @@ static int map_page(struct vault *vault, long offset, unsigned long pfn, pgprot_
 
 	if (!pte)
 		return -ENOMEM;
+	__acquire(RCU);		/* as get_locked_pte() did, without telling sparse */
 	/* Another process has another vault at the same address. */
 	pgprot_val(prot) &= ~_PAGE_GLOBAL;
 	set_pte_at(vault->mm, address, pte, pfn_pte(pfn, prot));
