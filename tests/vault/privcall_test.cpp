@@ -3,10 +3,13 @@
 #include <gmock/gmock.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
+#include <sys/rseq.h>
+#include <sys/syscall.h>
 
 #include <array>
 #include <atomic>
 #include <csignal>
+#include <fstream>
 #include <privbox.hpp>
 #include <thread>
 
@@ -16,6 +19,9 @@
 #include "workloads.hpp"
 
 PRIVBOX_VAULT_IMPORT(subject);
+
+// The way in that reads no variable.
+extern "C" privbox_vault_outcome privbox_vault_far_call(uint64_t number, const uint64_t* words);
 
 namespace {
 
@@ -213,6 +219,40 @@ TEST(Ring2, AFaultWipesTheVaultAndIsReported) {
     });
   }
   EXPECT_EQ(privcall(RECALL), SUBJECT_FIRST_VALUE);
+}
+
+// Its data, heap, GOT and thread variables: all that it can write but the stack.
+TEST(Ring2, WorksWithAllOfRing3sMemoryInverted) {
+  in_child([] {
+    std::array<std::span<volatile uint64_t>, 256> writable;
+    std::size_t count = 0;
+    const long counted = privcall(COUNT_IN_THREAD);
+    // The kernel reads this area at each preemption.
+    char* restartable = static_cast<char*>(__builtin_thread_pointer()) + __rseq_offset;
+    ASSERT_EQ(syscall(SYS_rseq, restartable, 32, RSEQ_FLAG_UNREGISTER, RSEQ_SIG), 0);
+    std::ifstream maps("/proc/self/maps");
+    for (std::string line; std::getline(maps, line);) {
+      if (line.find(" rw-p ") == std::string::npos || line.ends_with("[stack]")) continue;
+      const auto start = std::stoul(line, nullptr, 16);
+      const auto end = std::stoul(line.substr(line.find('-') + 1), nullptr, 16);
+      writable.at(count++) = {reinterpret_cast<uint64_t*>(start), (end - start) / 8};
+    }
+    const auto invert = [&] {
+      for (const auto words : std::span(writable).first(count)) {
+        for (volatile uint64_t& word : words) word = ~word;
+      }
+    };
+    const std::array<uint64_t, 6> size{4096};
+    invert();
+    const std::array outcomes{privbox_vault_far_call(RECALL, size.data()),
+                              privbox_vault_far_call(COUNT_IN_THREAD, size.data()),
+                              privbox_vault_far_call(ALLOCATE, size.data())};
+    invert();
+    EXPECT_GT(count, 5U);
+    EXPECT_EQ(outcomes[0].value, SUBJECT_FIRST_VALUE);
+    EXPECT_EQ(outcomes[1].value, counted + 1);
+    EXPECT_EQ(outcomes[2].value | outcomes[2].error, 0);
+  });
 }
 
 TEST(Ring2, LeavesNothingInRegisters) {
