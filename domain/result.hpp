@@ -116,6 +116,7 @@ auto call_in(u64 domain, const Callable& callable, const Arguments&... arguments
   };
   using Body = decltype(bind());
   using Stored = std::conditional_t<std::is_void_v<Returned>, char, Returned>;
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): a result may be a pointer
   constexpr u64 kSize = sizeof(Body) > sizeof(Stored) ? sizeof(Body) : sizeof(Stored);
   static_assert(kSize <= kMaxPacket && alignof(Body) <= 64 && alignof(Stored) <= 64,
                 "A call into a domain carries 2 KiB each way. Put more in domain.allocate() or a "

@@ -13,6 +13,8 @@ namespace privbox::monitor {
   return start(nullptr, error) != 0 ? -1 : admit_thread(error);
 }
 
+// privbox::compiled has these once, and not inline. NOLINTBEGIN(misc-definitions-in-headers)
+
 // RDPKRU faults on a CPU without keys.
 PRIVBOX_DOMAIN_SERVICE bool is_in_domain() {
   if (anchor.interception == Interception::none) return false;
@@ -114,5 +116,7 @@ PRIVBOX_DOMAIN_SERVICE bool load_library(u64 domain, const char* name, Error& er
 PRIVBOX_DOMAIN_SERVICE u64 find_function(u64 domain, const char* name, Error& error) {
   return look_up(domain, name, false, error);
 }
+
+// NOLINTEND(misc-definitions-in-headers)
 
 }  // namespace privbox::monitor

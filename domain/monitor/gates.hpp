@@ -33,6 +33,7 @@ PRIVBOX_LABEL(i64 borrow_call(Thread* thread, const CallPacket* call), borrow_ca
 PRIVBOX_LABEL(i64 borrow_copy(Thread* thread, u64 to, u64 from, u64 size), borrow_copy);
 
 namespace label {
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it is a declarator
 #define PRIVBOX_PLACE(name) PRIVBOX_LABEL(extern const char name[], name)
 PRIVBOX_PLACE(start);
 PRIVBOX_PLACE(gate_committed);

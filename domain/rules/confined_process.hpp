@@ -93,7 +93,7 @@ inline i64 rule_exec(Call& call) {
 }
 
 inline i64 rule_confined_readlink(Call& call) {
-  const int index = paths_of(call).first.path;
+  const int index = call.number == SYS_readlinkat ? 1 : 0;
   i64 result = 0;
   const char* path = freeze_path(call, index, result);
   if (path == nullptr || !is_own_program(path)) return call.impersonate();

@@ -50,7 +50,9 @@ TEST_F(Bypass, PtraceOfAFork) {
   const auto attack = [] {
     return works([page = secret_page()] {
       const long child = sys(SYS_fork);
-      while (child == 0) sys(SYS_pause);
+      if (child == 0) {
+        for (;;) sys(SYS_pause);
+      }
       if (child < 0) return false;
       long copy = 0;
       if (sys(SYS_ptrace, PTRACE_ATTACH, child, 0, 0) == 0) sys(SYS_wait4, child, 0, 0, 0);

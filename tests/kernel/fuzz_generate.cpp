@@ -182,7 +182,7 @@ class Generator {
 
   // After adcx or adox, QEMU 7.2 can set every bit of the flags, the trap flag too, in any ring.
   static bool upsets_qemu(const fuzz::Image& image) {
-    return !std::ranges::search(image.code, Bytes{0x0f, 0x38, 0xf6}).empty();
+    return memmem(image.code.data(), image.code.size(), "\x0f\x38\xf6", 3) != nullptr;
   }
 
   static bool accepts(const fuzz::Image& image) {
