@@ -67,7 +67,9 @@ class Vm(unittest.TestCase):
             qemu = Path(directory, "qemu-system-x86_64")
             qemu.write_text("""#!/bin/sh
                 echo >>"$0.boots"
-                for word; do case $word in file:*) echo "$TROUBLE" >"${word#file:}" ;; esac; done""")
+                for word; do
+                  case $word in file:*) echo "$TROUBLE" >"${word#file:}" ;; esac
+                done""")
             qemu.chmod(0o755)
             boots = Path(f"{qemu}.boots")
             for trouble, expected in [("Oops: int3: 0000", 3), ("Oops: 0002", 1)]:

@@ -53,6 +53,8 @@ def shake_hands(server: OneWorkerNginx, version: str, times: int) -> None:
     trust.minimum_version = trust.maximum_version = ssl.TLSVersion[
         f"TLSv{version.replace('.', '_')}"
     ]
+    # Left to itself nginx picks P-384, whose cost would hide the vault's.
+    trust.set_ecdh_curve("prime256v1")
     for _ in range(times):
         with (
             socket.create_connection((LOOPBACK, server.port), PATIENCE_SECONDS) as plain,
