@@ -47,6 +47,10 @@ class Vm(unittest.TestCase):
             self.assertEqual(os.listdir(directory), ["file"])
             self.assertEqual(Path(directory, "file").read_text(), "host\n")
 
+    def test_root_has_a_home_whoever_the_caller_is(self):
+        result = vm("--", "sh", "-c", "echo here >/root/note && cat /root/note")
+        self.assertEqual(result.stdout, b"here\n", result.stderr)
+
     def test_a_missing_command_is_status_127(self):
         result = vm("--", "no-such-command")
         self.assertEqual(result.returncode, 127)

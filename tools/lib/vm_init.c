@@ -19,6 +19,7 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 // A frame on the stream port. vm.py has the same numbers.
@@ -106,12 +107,25 @@ static void must_mount(const char* type, const char* target, const char* options
   require(try_mount(type, target, options), target);
 }
 
+/* QEMU has only its caller's rights, but programs expect root's home to be writable. */
+static void replace_closed_home(void) {
+  const int home = open("/host/root", O_RDONLY | O_DIRECTORY);
+  if (home >= 0) {
+    close(home);
+    return;
+  }
+  require(mkdir("/layer/root/root", 0700) == 0 &&
+              setxattr("/layer/root/root", "trusted.overlay.opaque", "y", 1, 0) == 0,
+          "making /root");
+}
+
 static void mount_everything(void) {
   must_mount("9p", "/host", "trans=virtio,version=9p2000.L,cache=loose,msize=512000");
   must_mount("tmpfs", "/layer", "size=90%");
   const char* layers[] = {"/layer/root", "/layer/root.work", "/layer/shm", "/layer/shm.work"};
   for (size_t i = 0; i < sizeof layers / sizeof *layers; i++) mkdir(layers[i], 0755);
   chmod("/layer/shm", 01777);
+  replace_closed_home();
   must_mount("overlay", "/new", "lowerdir=/host,upperdir=/layer/root,workdir=/layer/root.work");
   must_mount("proc", "/new/proc", NULL);
   must_mount("sysfs", "/new/sys", NULL);
