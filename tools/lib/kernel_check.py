@@ -61,7 +61,7 @@ def hooked_objects(patch: bytes) -> list[str]:
     """The objects of the hooked sources, and of those that expand the hooked headers."""
     names = [*kernel_source.hooked_names(patch), "kernel/fork.c", "mm/mmap.c", "fs/exec.c"]
     sources = [name for name in names if name.endswith((".c", ".S")) and "asm-offsets" not in name]
-    return [f"{name[:-2]}.o" for name in sources]
+    return sorted({f"{name[:-2]}.o" for name in sources})
 
 
 def disassemble(space: Workspace, inputs: Inputs, objects: list[str]) -> list[bytes]:
