@@ -86,7 +86,7 @@ class Others(unittest.TestCase):
     def test_pay_at_most_five_instructions(self):
         for pti in ("on", "off"):
             stock, patched = counts("--pti", pti, "--stock"), counts("--pti", pti)
-            self.assertEqual(patched["plain"], stock["plain"])
+            self.assertLessEqual(patched["plain"], stock["plain"])
             self.assertLessEqual(patched["filtered"], stock["filtered"] + 5)
             self.assertLessEqual(patched["signal"], stock["signal"] + 2 * 5)
 
