@@ -14,7 +14,7 @@ from typing import Any
 from . import bench_domain, bench_report, bench_runs, bench_vault, projection
 from .bench_programs import measure_programs
 from .bench_runs import Results, calls_command, servers_command
-from .common import BUILD, HarnessError, run_main, say
+from .common import BUILD, check_instruction_clock, run_main, say
 from .demo import describe_cpu
 from .measure import footprint
 from .servers import SERVERS
@@ -23,7 +23,6 @@ IN_PROCESS = ("getppid", "read_write", "sqlite")
 SERVED = ("io_server", *SERVERS)
 BOXED = (*IN_PROCESS, *SERVED, "programs", "auto")
 WORKLOADS = (*BOXED, "domain", "vault")
-KNOWN_LOOP_INSTRUCTIONS = 1000
 
 
 @dataclasses.dataclass
@@ -54,12 +53,6 @@ class Plan:
             report = bench_runs.run(command, vm_options, self.output / f"{label}-{name}.json")
             results |= bench_runs.reduce_servers(report)
         return results
-
-
-def check_instruction_clock(emulated: Results) -> None:
-    counted = emulated["known_loop"]["stock"]["cpu_ns"]
-    if abs(counted / KNOWN_LOOP_INSTRUCTIONS - 1) > 0.01:
-        raise HarnessError(f"the guest counts {counted} for {KNOWN_LOOP_INSTRUCTIONS} instructions")
 
 
 def project(measured: Results, emulated: Results, ghz: float) -> dict[str, Any]:
@@ -136,7 +129,7 @@ def collect(plan: Plan, use_guest: bool) -> dict[str, Any]:
         results["programs"] = measure_programs(1 if plan.quick else 3)
     if use_guest:
         results["emulated"] = plan.run("emulated", "kernel", ["--icount", "--pti", "on"])
-        check_instruction_clock(results["emulated"])
+        check_instruction_clock(results["emulated"]["known_loop"]["stock"]["cpu_ns"])
         ghz = plan.context["mhz_per_cpu"] / 1000
         results["projected"] = project(results["measured"], results["emulated"], ghz)
     if use_guest and "auto" in plan.workloads:

@@ -14,6 +14,7 @@ from .common import (
     SKIPPED,
     HarnessError,
     built,
+    check_instruction_clock,
     environment,
     guest_command,
     json_output,
@@ -76,8 +77,7 @@ def collect(quick: bool, use_guest: bool) -> dict[str, Any]:
         say("    emulated: domain")
         command = guest_command(module_command("bench_domain", "2", "1"), "--icount", "--pti", "on")
         results["emulated"] = json_output(command)
-        if abs((counted := results["emulated"]["none"]["thousand_nops"]) - 1000) > 10:
-            raise HarnessError(f"the guest counts {counted} for 1000 instructions")
+        check_instruction_clock(results["emulated"]["none"]["thousand_nops"])
     return results
 
 

@@ -8,7 +8,6 @@ import argparse
 import json
 import socket
 import ssl
-import time
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +15,12 @@ from . import bench_runs
 from .common import (
     HarnessError,
     built,
+    check_instruction_clock,
     guest_command,
     json_output,
     module_command,
     print_table,
+    process_cpu_ns,
     run_main,
     say,
     unpacked,
@@ -36,7 +37,6 @@ from .vault_servers import (
 )
 
 COUNTING = ["--icount", "--pti", "on"]
-KNOWN_LOOP_INSTRUCTIONS = 1000
 PRIVCALL_CYCLES = 382  # LOTRx86's figure for the ring crossings, on an Intel CPU
 BLINDING_PERIOD = 32  # OpenSSL renews an RSA key's blinding after so many signatures
 WAYS = {
@@ -71,12 +71,12 @@ def count_handshakes(keys: Path, times: int) -> dict[str, dict[str, float]]:
     for kind in KEY_OPTIONS:
         for keeping in (Keeping.STOCK, Keeping.VAULT):
             with serving(OneWorkerNginx, Identity(keys / kind), keeping) as server:
-                clock = (~server.workers().pop() << 3) | 2
+                worker = server.workers().pop()
                 for version in TLS_VERSIONS:
                     shake_hands(server, version, 3)
-                    before = time.clock_gettime_ns(clock)
+                    before = process_cpu_ns(worker)
                     shake_hands(server, version, times)
-                    spent = time.clock_gettime_ns(clock) - before
+                    spent = process_cpu_ns(worker) - before
                     counts.setdefault(f"{kind}, TLS {version}", {})[keeping.value] = spent / times
     return counts
 
@@ -103,8 +103,9 @@ def collect(output: Path, quick: bool, use_guest: bool) -> dict[str, Any]:
         return results
     say("    emulated: vault")
     counted, _ = time_calls(COUNTING, 0.002, output / "emulated-vault.json")
-    if abs(counted["known_loop"] / KNOWN_LOOP_INSTRUCTIONS - 1) > 0.01 or "privcall" not in counted:
-        raise HarnessError(f"the guest has no vault, or does not count instructions: {counted}")
+    check_instruction_clock(counted["known_loop"])
+    if "privcall" not in counted:
+        raise HarnessError(f"the guest has no vault: {counted}")
     results["instructions"] = counted
     say("    emulated: nginx's handshakes")
     unpacked("nginx")

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,6 +14,7 @@ from typing import Any, NoReturn
 ROOT = Path(__file__).resolve().parents[3]
 BUILD = Path(os.environ.get("PRIVBOX_BUILD_DIR", ROOT / "build")).resolve()
 SKIPPED = 77
+KNOWN_LOOP_INSTRUCTIONS = 1000
 
 
 class HarnessError(Exception):
@@ -36,6 +38,17 @@ def unpacked(package: str) -> Path:
     if result.returncode != 0:
         raise HarnessError(f"Debian's package {package} could not be fetched")
     return Path(result.stdout.removesuffix("\n"))
+
+
+def process_cpu_ns(pid: int) -> int:
+    """By the clock that clock_getcpuclockid names. Under --icount, the process's instructions."""
+    return time.clock_gettime_ns((~pid << 3) | 2)
+
+
+def check_instruction_clock(counted: float) -> None:
+    """Takes the guest's time for a loop of known length."""
+    if abs(counted - KNOWN_LOOP_INSTRUCTIONS) > KNOWN_LOOP_INSTRUCTIONS / 100:
+        raise HarnessError(f"the guest counts {counted} for {KNOWN_LOOP_INSTRUCTIONS} instructions")
 
 
 def say(text: str) -> None:

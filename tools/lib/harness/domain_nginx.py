@@ -12,7 +12,7 @@ import time
 import urllib.request
 from pathlib import Path
 
-from .common import HarnessError, built, environment, run_main, unpacked
+from .common import HarnessError, built, environment, process_cpu_ns, run_main, unpacked
 from .servers import LOOPBACK, PATIENCE_SECONDS, free_port, run_client
 
 PAGE = b"<p>served from a domain</p>\n" * 20
@@ -68,12 +68,12 @@ def measure(side: str, directory: Path, seconds: int) -> dict[str, float]:
                     raise HarnessError(f"nginx did not start ({side})")
                 time.sleep(0.05)
             check_page(url)
-            clock = (~int(run_client(["pgrep", "--parent", str(master.pid)])) << 3) | 2
-            before = time.clock_gettime_ns(clock)
+            worker = int(run_client(["pgrep", "--parent", str(master.pid)]))
+            before = process_cpu_ns(worker)
             requests = 0
             while requests == 0 and time.monotonic() < deadline:
                 requests = load(url, seconds)
-            spent = time.clock_gettime_ns(clock) - before
+            spent = process_cpu_ns(worker) - before
             check_page(url)
             master.send_signal(signal.SIGQUIT)
             if status := master.wait(PATIENCE_SECONDS):

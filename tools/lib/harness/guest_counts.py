@@ -8,10 +8,9 @@ import json
 import os
 import struct
 import sys
-import time
 from pathlib import Path
 
-from .common import HarnessError, run_main, say
+from .common import HarnessError, process_cpu_ns, run_main, say
 from .servers import SERVERS, Server
 
 SYS_PERF_EVENT_OPEN = 298
@@ -57,19 +56,14 @@ def box_count(server: Server, name: str) -> int:
     return total
 
 
-def cpu_ns(server: Server) -> int:
-    """The process's CPU clock, as clock_getcpuclockid() names it."""
-    return time.clock_gettime_ns((~server.pid << 3) | 2)
-
-
 def count(server: Server, requests: int) -> Counts:
     server.load(requests // 4)
     counts = Counts()
 
     # A pass of its own, since the tracepoint adds instructions to every system call.
-    before = cpu_ns(server)
+    before = process_cpu_ns(server.pid)
     timed_requests = server.load(requests)
-    spent = cpu_ns(server) - before
+    spent = process_cpu_ns(server.pid) - before
 
     counters = [open_system_call_counter(thread) for thread in server.loop_threads()]
     gate_calls, side_exits = box_count(server, "gate_calls"), box_count(server, "side_exits")
