@@ -16,13 +16,13 @@
 static_assert(NR_syscalls <= PRIVBOX_DELEGATE_CALLS);
 
 /* Returns whether the call was taken from the thread, and must not be made. */
-bool privbox_delegate_call(struct pt_regs *regs, long nr)
+bool privbox_delegate_call(struct pt_regs *regs)
 {
 	const struct privbox_delegate *delegate = current->thread.privbox_delegate;
 	const struct privbox_delegate_record record = {
 		.entered = 1, .ip = regs->ip, .sp = regs->sp,
 	};
-	const unsigned int index = nr;
+	const unsigned int index = syscall_get_nr(current, regs);
 
 	if (!(read_pkru() & delegate->untrusted))
 		return false;

@@ -6,7 +6,6 @@
 #include <linux/sched.h>
 
 #ifdef CONFIG_PRIVBOX_DELEGATE
-#include <asm/unistd.h>
 #include <uapi/asm/privbox_delegate.h>
 
 /* Set exactly while thread.privbox_delegate is. */
@@ -22,7 +21,7 @@ struct privbox_delegate {
 	u32 pkru;
 };
 
-bool privbox_delegate_call(struct pt_regs *regs, long nr);
+bool privbox_delegate_call(struct pt_regs *regs);
 long privbox_delegate_prctl(unsigned long args, unsigned long size, unsigned long reserved);
 void privbox_delegate_drop(struct task_struct *task);
 
@@ -31,19 +30,11 @@ static inline void privbox_delegate_init(struct task_struct *task)
 	clear_task_syscall_work(task, DELEGATE);
 	task->thread.privbox_delegate = NULL;
 }
-
-/* Whether @work holds nothing to do for this 64-bit call. */
-static __always_inline bool privbox_delegate_passes(unsigned long work, unsigned int nr)
-{
-	return work == SYSCALL_WORK_DELEGATE && nr < NR_syscalls &&
-	       current->thread.privbox_delegate->pass[nr];
-}
 #else
 #define SYSCALL_WORK_DELEGATE		0
-static inline bool privbox_delegate_call(struct pt_regs *regs, long nr) { return false; }
+static inline bool privbox_delegate_call(struct pt_regs *regs) { return false; }
 static inline void privbox_delegate_drop(struct task_struct *task) { }
 static inline void privbox_delegate_init(struct task_struct *task) { }
-#define privbox_delegate_passes(work, nr) false
 #endif
 
 #endif /* _LINUX_PRIVBOX_DELEGATE_H */
