@@ -20,6 +20,7 @@ HERE = Path(__file__).resolve().parent
 KERNEL = HERE.parents[1] / "kernel"
 SOURCES = ("verify.c", "decode.h")
 OFF_BY_ONE = {"<": "<=", "<=": "<", ">": ">=", ">=": ">"}
+CPU_SECONDS = 20
 
 # Changes that alter no verdict, and why.
 EQUIVALENT = {
@@ -98,16 +99,13 @@ def passes_tests(mutant: Mutant, tests: str) -> bool:
         flags = ["-w", "-shared", "-fPIC", "-ftrivial-auto-var-init=pattern"]
         source = [f"-I{directory}/verifier", str(HERE / "tested.c")]
         subprocess.run(["gcc", *flags, *source, "-o", library], check=True)
-        try:
-            finished = subprocess.run(
-                [tests, "--gtest_fail_fast"],
-                env={**os.environ, "LD_PRELOAD": library, "TMPDIR": directory},
-                capture_output=True,
-                timeout=20,
-                check=False,
-            )
-        except subprocess.TimeoutExpired:
-            return False
+        # For a mutant that loops. A limit on wall time would depend on the machine's load.
+        finished = subprocess.run(
+            ["prlimit", f"--cpu={CPU_SECONDS}", tests, "--gtest_fail_fast"],
+            env={**os.environ, "LD_PRELOAD": library, "TMPDIR": directory},
+            capture_output=True,
+            check=False,
+        )
         return finished.returncode == 0
 
 

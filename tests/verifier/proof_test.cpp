@@ -78,6 +78,9 @@ TEST_F(Proof, FailsForBrokenGuards) {
       {"mov r9, r10; jmp LEAVE", "the invariant at a label"},
       {"1: call 1b", "the invariant at a label"},
       {"mov ecx, r11d; lea r11, [rip + TABLE]; jmp [r11 + rcx*8]", "a dispatch reads a slot"},
+      {"ret 8", "the instruction is on the allowlist"},
+      {".byte 0xcb", "the instruction is on the allowlist"},
+      {".byte 0x66, 0xc3", "the instruction is on the allowlist"},
       {"wrmsr", "the instruction is on the allowlist"}};
   for (const auto& [source, failure] : broken) {
     EXPECT_EQ(prover_.prove(assemble(source), {PRIVBOX_LABEL_JUMP}), failure) << source;
@@ -167,7 +170,10 @@ TEST_F(Proof, EveryDisplacementThatIsAccepted) {
   for (const char* source :
        {"mask rax; vmovups zmm0, [rax + 0x12344]", "vmovups [r10 + 0x12344], zmm0",
         "mov eax, [0x12344]", "lea r10, [rbx + rbx + 0x12344]; rorx r10, r10, 1; ret",
-        "mov [r10 + 0x12344], al; lea r10, [r10 + 0x12344]; ret"}) {
+        "mov [r10 + 0x12344], al; lea r10, [r10 - REACH]; ret",
+        "mov [r10 + 0x12344], al; lea r10, [r10 + REACH]; ret",
+        "mov [r10 - REACH], al; lea r10, [r10 + 0x12344]; ret",
+        "mov [r10 + REACH], al; lea r10, [r10 + 0x12344]; ret"}) {
     const Bytes pattern = assemble(source);
     const auto with = [&](int64_t displacement) {
       const Bytes mark = {0x44, 0x23, 0x01, 0x00};

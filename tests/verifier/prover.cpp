@@ -6,9 +6,10 @@
 namespace privbox::testing {
 namespace {
 
-// The address space with five-level paging, which contains that with four.
-constexpr int64_t kUserEnd = int64_t{1} << 56;
-constexpr int64_t kKernelStart = -kUserEnd;
+// With LAM, any address without bit 63 may be user memory.
+constexpr int64_t kUserEnd = INT64_MIN;
+// The kernel's half with five-level paging, which contains that with four.
+constexpr int64_t kKernelStart = -(int64_t{1} << 56);
 constexpr int64_t kKernelEnd = -0x200000;  // the rest is never mapped
 
 constexpr int kRsp = 4;
@@ -202,8 +203,8 @@ bool Prover::branch(const Decoded& d, uint32_t next) {
 
 bool Prover::step(const Decoded& d, uint32_t at) {
   if (d.insn.mnemonic == ZYDIS_MNEMONIC_UD2) return false;
+  require(z3_.bool_val(may_appear(d)), "the instruction is on the allowlist");
   if (d.insn.meta.branch_type != ZYDIS_BRANCH_TYPE_NONE) return branch(d, at + d.insn.length);
-  require(z3_.bool_val(is_allowed(d)), "the instruction is on the allowlist");
   for (const auto& op : d.operands()) {
     const bool memory =
         op.type == ZYDIS_OPERAND_TYPE_MEMORY && op.mem.type != ZYDIS_MEMOP_TYPE_AGEN;

@@ -21,6 +21,12 @@ GUARDED = [
     "62d17cc9104180 c4c17d7402 c4e2fbf6c3 f0490fc709 0f0b",
 ]
 
+# The first image's size, that image, and one that jumps to its entry or calls its landing.
+LINKED = [
+    "08 f30f1efa 9090 0f0b  f30f1efa 74f2 e9edffffff",
+    "10 4881ccf80f0000 f7c400080000 74f1 c3  f30f1efa e8eeffffff c3",
+]
+
 NATIVE = [
     "55 4889e5 4883ec20 48897de8 8b4708 c9 c3",
     "f30f1efa 31c0 0304b7 48ffce 75f8 c3",
@@ -50,7 +56,7 @@ def images():
 if __name__ == "__main__":
     target, directory = sys.argv[1:]
     seeds = {
-        "code": map(bytes.fromhex, GUARDED),
+        "code": map(bytes.fromhex, [*(f"00 {code}" for code in GUARDED), *LINKED]),
         "image": images(),
         "translator": map(bytes.fromhex, NATIVE),
     }

@@ -28,12 +28,14 @@ class Witness {
       expect((d.insn.attributes & ZYDIS_ATTRIB_IS_PRIVILEGED) == 0, "a privileged instruction");
       for (size_t i = 1; i < d.insn.length; ++i)
         expect(!is_label(at_ + i), "a label inside an instruction");
+      check_label(d);
       if (is_label(at_)) {
         if (goes_on) leave();
         enter();
       } else if (at_ != 0 && !goes_on) {
         continue;  // nothing reaches it
       }
+      expect(may_appear(d), "an instruction that is not on the allowlist");
       if (d.insn.meta.branch_type != ZYDIS_BRANCH_TYPE_NONE) {
         branch(d);
       } else {
@@ -50,6 +52,9 @@ class Witness {
   static constexpr int64_t kKernel = -0x7f00'0000'0000;
   static constexpr int64_t kLowestSafe = -2 * PRIVBOX_REACH;
   static constexpr int64_t kBox = -0x7000'0000'0000;
+  static constexpr std::array<uint8_t, 15> kLanding = {
+      0x48, 0x81, 0xcc, 0xf8, 0x0f, 0, 0, 0xf7, 0xc4, 0, 0x08, 0, 0, 0x74, 0xf1};
+  static constexpr size_t kLandingTest = 7;
 
   void expect(bool holds, const char* otherwise) const {
     if (holds) return;
@@ -59,8 +64,24 @@ class Witness {
   static bool misses_kernel(int64_t address) {
     return address >= -0x200000 || address < -(int64_t{1} << 56);
   }
+  static bool names_rsp(const ZydisDecodedOperand& op) {
+    if (op.type == ZYDIS_OPERAND_TYPE_MEMORY) return op.mem.base == ZYDIS_REGISTER_RSP;
+    return op.type == ZYDIS_OPERAND_TYPE_REGISTER && general_register(op.reg.value) == 4;
+  }
   [[nodiscard]] bool is_label(size_t at) const {
     return at < code_.size() && privbox_label_at(labels_, at) != PRIVBOX_LABEL_NONE;
+  }
+  [[nodiscard]] bool is_landing(size_t at) const {
+    return at < code_.size() && code_.size() - at >= kLanding.size() &&
+           std::equal(kLanding.begin(), kLanding.end(), &code_[at]);
+  }
+  // Slots, invokes and the calls of later images go by the label alone.
+  void check_label(const Decoded& d) const {
+    const privbox_label label = privbox_label_at(labels_, at_);
+    expect(label != PRIVBOX_LABEL_ENTRY || d.insn.mnemonic == ZYDIS_MNEMONIC_ENDBR64,
+           "an entry without endbr64");
+    expect(label != PRIVBOX_LABEL_CALL || is_landing(at_ - kLandingTest),
+           "a call's label without a landing");
   }
   void enter() {
     registers_.fill(kKernel);
@@ -89,8 +110,11 @@ class Witness {
     leave();
     if (op.type == ZYDIS_OPERAND_TYPE_IMMEDIATE) {
       const int64_t target = static_cast<int64_t>(at_ + d.insn.length) + op.imm.value.s;
-      const int64_t door = d.insn.mnemonic == ZYDIS_MNEMONIC_CALL ? PRIVBOX_GATE : PRIVBOX_LEAVE;
-      expect(is_label(target) || target == door - PRIVBOX_CODE, "a branch to no label");
+      const bool calls = d.insn.mnemonic == ZYDIS_MNEMONIC_CALL;
+      if (target != (calls ? PRIVBOX_GATE : PRIVBOX_LEAVE) - PRIVBOX_CODE) {
+        expect(is_label(target), "a branch to no label");
+        expect(!calls || is_landing(target - kLandingTest), "a call that meets no landing");
+      }
     } else if (d.insn.mnemonic != ZYDIS_MNEMONIC_RET) {
       expect(op.type == ZYDIS_OPERAND_TYPE_MEMORY && address(d, op) == kBox + int64_t{8} * 0xffff,
              "an indirect branch");
@@ -108,7 +132,7 @@ class Witness {
     // Control goes on only if this does not fault, so take the lowest r10 for which it does not.
     const bool faults =
         d.insn.mnemonic == ZYDIS_MNEMONIC_MOV || d.insn.mnemonic == ZYDIS_MNEMONIC_CMP;
-    const bool in_user_memory = static_cast<uint64_t>(address(d, op)) >> 56 == 0;
+    const bool in_user_memory = address(d, op) >= 0;
     if (faults && !in_user_memory && op.mem.base == ZYDIS_REGISTER_R10) {
       registers_[10] = std::max(-op.mem.disp.value, kLowestSafe);
     }
@@ -137,15 +161,13 @@ class Witness {
       const bool memory =
           op.type == ZYDIS_OPERAND_TYPE_MEMORY && op.mem.type != ZYDIS_MEMOP_TYPE_AGEN;
       if (memory && d.insn.mnemonic != ZYDIS_MNEMONIC_NOP) access(d, op);
+      expect(!names_rsp(op) || is_landing(at_) || is_landing(at_ - kLandingTest), "a use of rsp");
     }
     const int64_t written = d.insn.operand_count >= 2 ? result(d) : kKernel;
     for (const auto& op : d.operands()) {
       const int number =
           op.type == ZYDIS_OPERAND_TYPE_REGISTER ? general_register(op.reg.value) : -1;
       if (number < 0 || (op.actions & ZYDIS_OPERAND_ACTION_MASK_WRITE) == 0) continue;
-      expect(number != 4 || (d.insn.mnemonic == ZYDIS_MNEMONIC_OR &&
-                             d.storage[1].imm.value.u == PRIVBOX_STACK_FLOOR),
-             "a write to rsp");
       registers_[number] = written;
     }
     const bool tests = d.insn.mnemonic == ZYDIS_MNEMONIC_TEST && d.insn.operand_width == 64 &&
