@@ -21,8 +21,7 @@ class DoctorReport {
     need("XSAVE", s.xsave, "", "Boot without noxsave, and pass XSAVE through to a guest.");
     need("glibc 2.35 or later", s.glibc_recent, s.glibc_version,
          "Use a newer distribution, such as Debian 12 or Ubuntu 22.04.");
-    need("executable memory", s.executable_memory, "",
-         "Lift MemoryDenyWriteExecute= or PR_SET_MDWE, or allow execmem in SELinux.");
+    need("executable memory", s.executable_memory, "", kAllowNewCode);
     need("address space", s.address_space, "",
          "Raise LimitAS= or ulimit -v: the runtime reserves 620 MiB.");
     out_ << "This machine\n";
@@ -57,6 +56,7 @@ class DoctorReport {
       return s.create_reason.find(cause) != std::string::npos;
     };
     if (names("privbox_enabled")) return "As root: sysctl kernel.privbox_enabled=1";
+    if (names("no new code")) return kAllowNewCode;
     if (names("locked down"))
       return "Boot without lockdown=, and without Secure Boot, which sets it.";
     if (error == EPERM || error == EACCES) {
@@ -79,6 +79,8 @@ class DoctorReport {
   }
 
   static constexpr int kIndent = 24;
+  static constexpr const char* kAllowNewCode =
+      "Lift MemoryDenyWriteExecute= or PR_SET_MDWE, or allow execmem in SELinux.";
   std::ostream& out_;
 };
 

@@ -3,6 +3,7 @@
 #include <linux/capability.h>
 #include <linux/cc_platform.h>
 #include <linux/cred.h>
+#include <linux/mman.h>
 #include <linux/privbox.h>
 #include <linux/ptrace.h>
 #include <linux/resume_user_mode.h>
@@ -68,6 +69,11 @@ static int check_policy(struct privbox_reason *reason)
 	/* An image is unsigned code for ring 0. */
 	if (security_locked_down(LOCKDOWN_MODULE_SIGNATURE))
 		return privbox_fail(reason, -EPERM, "the kernel is locked down");
+	/* It is also new code for the process, as an anonymous executable mapping is. */
+	if (map_deny_write_exec(VM_WRITE, VM_EXEC) ||
+	    security_mmap_file(NULL, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS))
+		return privbox_fail(reason, -EPERM,
+				    "the process may make no new code; lift PR_SET_MDWE or allow execmem");
 	return 0;
 }
 

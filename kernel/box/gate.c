@@ -71,7 +71,10 @@ __visible noinstr long privbox_quick_call(struct pt_regs *regs)
 	long value;
 
 	current->thread.privbox->gate_calls++;
-	/* Seccomp, ptrace, audit and tracepoints are all syscall_work. */
+	/*
+	 * Seccomp, ptrace, audit, tracepoints and the delegate are all syscall_work.
+	 * @nr is not hardened against speculation: a box can hold its own gadgets.
+	 */
 	if (unlikely(nr >= ARRAY_SIZE(is_quick) || !is_quick[nr] || info->syscall_work)) {
 		this_cpu_write(privbox_call_progress, CALL_NOT_MADE);
 		return -ENOSYS;
@@ -132,7 +135,8 @@ __visible noinstr bool privbox_full_call(struct pt_regs *regs, struct privbox_ga
 }
 
 /* The process chose the twin's address, so a filter must not be shown it. */
-unsigned long privbox_call_site(struct privbox_thread *thread, unsigned long ip)
+void privbox_show_gate(u64 *ip)
 {
-	return thread->in_gate ? privbox_base + PRIVBOX_GATE : ip;
+	if (current->thread.privbox->in_gate)
+		*ip = privbox_base + PRIVBOX_GATE;
 }

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Adds an image to a box: copy, verify, seal, map, publish. */
+#include <linux/mm.h>
 #include <linux/sched/signal.h>
 #include <linux/set_memory.h>
 #include <linux/slab.h>
@@ -143,6 +144,8 @@ static int verify_and_add(struct privbox *box, const struct privbox_image *image
 		list_add(&loaded->node, &box->images);
 	else
 		free_image(loaded);
+	/* For the OOM killer's score. */
+	add_mm_counter(current->mm, MM_ANONPAGES, image->code_size / PAGE_SIZE);
 	publish(box, image);
 	return 0;
 }

@@ -67,6 +67,7 @@ static void free_box(struct mm_struct *mm, struct privbox *box)
 	tlb_finish_mmu(&tlb);
 
 	privbox_free_images(box);
+	add_mm_counter(mm, MM_ANONPAGES, -(long)((box->end - PRIVBOX_CODE) / PAGE_SIZE));
 	vfree(box->table);
 	kfree(box);
 }

@@ -74,12 +74,13 @@ long privbox_invoke(unsigned long entry)
  * A debugger may have set breakpoints in the code that the box was made from.
  * The runtime can look for them only in ring 3. A system call's tracer sets none.
  */
-void privbox_after_ptrace_stop(unsigned long message)
+void privbox_after_ptrace_stop(int exit_code, unsigned long message)
 {
 	struct privbox_thread *thread = current->thread.privbox;
+	const int event = exit_code >> 8;
 
-	if (!thread || message == PTRACE_EVENTMSG_SYSCALL_ENTRY ||
-	    message == PTRACE_EVENTMSG_SYSCALL_EXIT)
+	if (!thread || (!event && (message == PTRACE_EVENTMSG_SYSCALL_ENTRY ||
+				   message == PTRACE_EVENTMSG_SYSCALL_EXIT)))
 		return;
 	thread->resumable = false;
 	thread->evicted = true;
@@ -112,6 +113,7 @@ __visible noinstr struct pt_regs *privbox_sync_regs(struct pt_regs *frame)
 {
 	struct pt_regs *regs = (struct pt_regs *)current_top_of_stack() - 1;
 	struct privbox_thread *thread = current->thread.privbox;
+	const bool machine_check = ((unsigned long)frame & PAGE_MASK) != (unsigned long)thread;
 
 	/* Kernel code that strayed into a box's range deserves its oops. */
 	if (((frame->sp - 1) & PAGE_MASK) != (unsigned long)thread)
@@ -120,9 +122,11 @@ __visible noinstr struct pt_regs *privbox_sync_regs(struct pt_regs *frame)
 	thread->saved = *frame;
 	thread->shown_ip = thread->twin + shown_offset(frame->ip - privbox_base);
 	thread->shown_r11 = frame->r11;
-	if (at_dispatch_jump((const u8 *)frame->ip))
+	/* After a machine check the code may be poisoned, and the CPU may not vouch for ip. */
+	if (machine_check ? frame->r11 == privbox_base + PRIVBOX_TABLE :
+			    at_dispatch_jump((const u8 *)frame->ip))
 		thread->shown_r11 = thread->twin + PRIVBOX_TABLE;
-	thread->resumable = true;
+	thread->resumable = !machine_check;
 
 	frame->r11 = thread->shown_r11;
 	frame->ip = thread->shown_ip;

@@ -362,6 +362,27 @@ BOX_TEST(Ptrace, ADebuggersStopSendsTheThreadToTheTwinUntilItsNextInvoke) {
   EXPECT_EQ(finish(child), 0);
 }
 
+BOX_TEST(Ptrace, AnEventIsADebuggersStopWhateverItsMessage) {
+  constexpr uint32_t message_of_a_system_call = 1;
+  const pid_t child = spawn([] {
+    ptrace(PTRACE_TRACEME, 0, 0, 0);
+    raise(SIGSTOP);
+    install_filter({BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                    BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_getppid, 0, 1),
+                    BPF_STMT(BPF_RET, SECCOMP_RET_TRACE | message_of_a_system_call),
+                    BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)});
+    EXPECT_TRUE(fell_to_the_twin(Box().run(calling(SYS_getppid, {}))));
+  });
+  int status = 0;
+  waitpid(child, &status, 0);
+  ptrace(PTRACE_SETOPTIONS, child, 0, PTRACE_O_TRACESECCOMP);
+  ptrace(PTRACE_CONT, child, 0, 0);
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status >> 16, PTRACE_EVENT_SECCOMP);
+  ptrace(PTRACE_CONT, child, 0, 0);
+  EXPECT_EQ(finish(child), 0);
+}
+
 BOX_TEST(Ptrace, SingleStepsInTheTwin) {
   EXPECT_TRUE(fell_to_the_twin(trace_getppid([](pid_t child, user_regs_struct& r) {
     const uint64_t before = r.rip;

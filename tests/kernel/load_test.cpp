@@ -238,6 +238,18 @@ BOX_TEST(Lockdown, DISABLED_RefusesABoxAndMoreCode) {
   EXPECT_EQ(in_child([] { EXPECT_TRUE(refused(create(some_twin), EPERM, "locked down")); }), 0);
 }
 
+BOX_TEST(Permission, ABanOnNewCodeRefusesABoxAndMoreCode) {
+  constexpr int set_mdwe = 65;
+  constexpr int refuse_exec_gain = 1;
+  Box box;
+  const uint32_t entry = box.add(nothing);
+  const Bytes image = make_image(box.end(), {0x90});
+  ASSERT_EQ(prctl(set_mdwe, refuse_exec_gain, 0L, 0L, 0L), 0);
+  EXPECT_TRUE(refused(load(address(image.data()), image.size()), EPERM, "PR_SET_MDWE"));
+  EXPECT_EQ(in_child([] { EXPECT_TRUE(refused(create(some_twin), EPERM, "PR_SET_MDWE")); }), 0);
+  EXPECT_EQ(Box::run(entry).r15, ring0_cs);
+}
+
 BOX_TEST(OldCpu, DISABLED_IsRefused) {
   EXPECT_TRUE(refused(create(some_twin), EOPNOTSUPP, "BMI2"));
 }
@@ -360,6 +372,20 @@ BOX_TEST(Limits, MemoryIsChargedToTheCgroup) {
   };
   EXPECT_EQ(in_child(child), 0);
   wait_until([&] { return charged() < size / 4; });
+}
+
+// The OOM killer goes by the resident size. The kernel logs a BUG if it is not 0 at exit.
+BOX_TEST(Limits, CodeCountsAsResident) {
+  const auto resident = [] {
+    const std::string status = read_file("/proc/self/status");
+    return std::stol(status.substr(status.find("RssAnon:") + 8)) << 10;
+  };
+  constexpr long size = 4 << 20;
+  const Bytes image = image_of_size(PRIVBOX_CODE, size);
+  ASSERT_EQ(create(some_twin).error, 0);
+  const long before = resident();
+  ASSERT_EQ(load(address(image.data()), image.size()).error, 0);
+  EXPECT_NEAR(resident() - before, size, size >> 3);
 }
 
 BOX_TEST(Limits, AKillInterruptsVerification) {

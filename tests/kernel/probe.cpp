@@ -2,7 +2,8 @@
 // The guest's half of test_cost.py and of check.py's machine check.
 //   kernel_probe trace   makes marked calls while the host logs every instruction
 //   kernel_probe count   prints the instructions of each kind of call, under tools/vm --icount
-//   kernel_probe spin    waits in ring 0 for SIGBUS, and says where that found it
+//   kernel_probe spin    waits in ring 0 for SIGBUS, says where that found it, and
+//                        in which ring it goes on after the handler
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sys/prctl.h>
@@ -112,7 +113,7 @@ int count() {
 }
 
 int spin() {
-  static volatile uint32_t never = 0;
+  static volatile uint32_t handled = 0;
   static uint64_t twin = 0;
   Box box;
   twin = box.twin();
@@ -121,17 +122,18 @@ int spin() {
   action.sa_sigaction = [](int, siginfo_t*, void* context) {
     const greg_t* registers = static_cast<ucontext_t*>(context)->uc_mcontext.gregs;
     std::cout << "SIGBUS " << (registers[REG_RIP] - twin < PRIVBOX_SIZE ? "in" : "outside")
-              << " the twin, cs " << registers[REG_R15] << std::endl;
-    _exit(0);
+              << " the twin, cs " << registers[REG_R15] << std::flush;
+    handled = 1;
   };
   sigaction(SIGBUS, &action, nullptr);
   const uint32_t entry = box.add([](Code& c) {
     c.read_cs(r15);
-    c.spin_until(&never);
+    c.spin_until(&handled);
   });
   std::cout << "ready" << std::endl;
-  (void)Box::run(entry);
-  return 1;
+  const uint64_t cs = Box::run(entry).r15;
+  std::cout << ", then cs " << cs << std::endl;
+  return 0;
 }
 
 }  // namespace

@@ -149,6 +149,9 @@ TEST(Doctor, GivesARemedyForEachLack) {
   expect_remedy([](Support& s) { s.create_error = EPERM; }, "kernel.privbox_group");
   expect_remedy([](Support& s) { s.create_error = EOPNOTSUPP, s.create_reason = "FRED is on"; },
                 "NO: FRED is on");
+  expect_remedy(
+      [](Support& s) { s.create_error = EPERM, s.create_reason = "may make no new code"; },
+      "MemoryDenyWriteExecute");
   expect_remedy([](Support& s) { s.bmi2 = false; }, "Haswell");
   expect_remedy([](Support& s) { s.xsave = false; }, "noxsave");
   expect_remedy([](Support& s) { s.glibc_recent = false; }, "Debian 12");

@@ -15,19 +15,19 @@ int proc_tgid_privbox(struct seq_file *m, struct pid_namespace *ns,
 int proc_tid_privbox(struct seq_file *m, struct pid_namespace *ns,
 		     struct pid *pid, struct task_struct *task);
 bool privbox_denies_ptrace(struct task_struct *task, unsigned int mode);
-void privbox_after_ptrace_stop(unsigned long message);
-unsigned long privbox_call_site(struct privbox_thread *thread, unsigned long ip);
+void privbox_after_ptrace_stop(int exit_code, unsigned long message);
+void privbox_show_gate(u64 *ip);
 
-static inline unsigned long privbox_seccomp_ip(struct task_struct *task, unsigned long ip)
+/* Ends in a tail call, so that others pay only for the test. */
+static inline void privbox_seccomp_ip(struct task_struct *task, u64 *ip)
 {
 	if (unlikely(task->thread.privbox))
-		return privbox_call_site(task->thread.privbox, ip);
-	return ip;
+		privbox_show_gate(ip);
 }
 #else
 #define privbox_denies_ptrace(task, mode) false
-#define privbox_after_ptrace_stop(message) do { } while (0)
-#define privbox_seccomp_ip(task, ip) (ip)
+#define privbox_after_ptrace_stop(exit_code, message) do { } while (0)
+#define privbox_seccomp_ip(task, ip) do { } while (0)
 #endif
 
 #endif /* _LINUX_PRIVBOX_H */
