@@ -41,9 +41,10 @@
 .macro PRIVBOX_RETURN_TO_USERMODE
 #ifdef CONFIG_PRIVBOX
 	movq	PER_CPU_VAR(pcpu_hot + X86_current_task), %rsi
+.Lprivbox_current_in_rsi:
+	cmpq	$0, TASK_privbox(%rsi)
+	je	.Lto_ring3_\@
 	movq	TASK_privbox(%rsi), %rsi
-	testq	%rsi, %rsi
-	jz	.Lto_ring3_\@
 	movq	%rsp, %rdi
 	call	privbox_resume
 	testq	%rax, %rax

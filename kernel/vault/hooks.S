@@ -29,15 +29,14 @@
 #endif
 .endm
 
-/* On the IRET path to ring 3, after all exit work and before a box may claim the thread. */
+/* On the IRET path to ring 3, after all exit work. PRIVBOX_RETURN_TO_USERMODE comes next. */
 .macro VAULT_RETURN_TO_USERMODE
 #ifdef CONFIG_PRIVBOX_VAULT
 	movq	PER_CPU_VAR(pcpu_hot + X86_current_task), %rsi
 	cmpq	$0, TASK_vault(%rsi)
-	je	.Lno_vault_\@
+	je	.Lprivbox_current_in_rsi
 	movq	TASK_vault(%rsi), %rsi
 	movq	%rsp, %rdi
 	call	vault_resume
-.Lno_vault_\@:
 #endif
 .endm

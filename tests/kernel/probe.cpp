@@ -4,6 +4,7 @@
 //   kernel_probe count   prints the instructions of each kind of call, under tools/vm --icount
 //   kernel_probe spin    waits in ring 0 for SIGBUS, says where that found it, and
 //                        in which ring it goes on after the handler
+#include <asm/prctl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sys/prctl.h>
@@ -90,6 +91,9 @@ void count_boxed() {
 int count() {
   std::cout << "thousand_nops " << instructions_of([] { asm volatile(".rept 1000; nop; .endr"); })
             << "\nplain " << plain_call() << '\n';
+  uint64_t base = 0;
+  std::cout << "arch_prctl "
+            << instructions_of([&] { syscall(SYS_arch_prctl, ARCH_GET_FS, &base); }) << '\n';
   // The handler's sigreturn goes back by IRET, where the patch has a hook.
   signal(SIGUSR1, [](int) {});
   const pid_t self = getpid();

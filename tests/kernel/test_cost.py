@@ -88,6 +88,7 @@ class Others(unittest.TestCase):
             stock, patched = counts("--pti", pti, "--stock"), counts("--pti", pti)
             self.assertLessEqual(patched["plain"], stock["plain"])
             self.assertLessEqual(patched["filtered"], stock["filtered"] + 5)
+            self.assertLessEqual(patched["arch_prctl"], stock["arch_prctl"] + 5)
             self.assertLessEqual(patched["signal"], stock["signal"] + 2 * 5)
 
 
