@@ -68,7 +68,7 @@ def fuzz(options):
 
 
 def machine_check(_):
-    """An uncorrected memory error in a box must end the process, not the kernel."""
+    """An uncorrected memory error in a box must be a SIGBUS, and ring 0 must not resume."""
     intel = ["--emulate", "--cpus", "1", "--qemu=-cpu", "--qemu=max,vendor=GenuineIntel"]
     with guest.start([*DEBUG, *intel], [guest.BIN / "kernel_probe", "spin"]) as vm:
         vm.process.stdout.readline()
@@ -82,7 +82,7 @@ def machine_check(_):
         vm.monitor("cont")
         outcome = vm.process.stdout.readline()
         print(outcome or "no SIGBUS")
-        return int(outcome != "SIGBUS in the twin, cs 16\n")
+        return int(outcome != "SIGBUS in the twin, cs 16, then cs 51\n")
 
 
 def main():
@@ -105,7 +105,9 @@ def main():
     command.set_defaults(run=fuzz)
 
     command = commands.add_parser("selftests", help=selftests.compare.__doc__)
-    command.set_defaults(run=lambda _: selftests.compare())
+    command.add_argument("--suite", action="append", choices=selftests.SUITES, help="default: all")
+    command.add_argument("--timeout", type=int, default=1800, help="seconds for each program")
+    command.set_defaults(run=selftests.compare)
 
     command = commands.add_parser("machine-check", help=machine_check.__doc__)
     command.set_defaults(run=machine_check)

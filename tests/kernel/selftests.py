@@ -1,11 +1,14 @@
 # SPDX-License-Identifier: MIT
 """Linux's own selftests, on the unpatched kernel and on the patched one."""
 
+import collections
 import difflib
 import os
 import re
+import shlex
 import subprocess
 import sys
+import time
 
 import guest
 
@@ -13,55 +16,110 @@ sys.path.insert(0, str(guest.REPOSITORY / "tools/lib"))
 import kernel_build  # noqa: E402
 import kernel_cache  # noqa: E402
 
-# No name means the whole suite. Those left out are benchmarks, and variants of param_test.
-SUITES = {
-    "x86": [],
-    "seccomp": ["seccomp_bpf"],
-    "rseq": ["basic_test", "basic_percpu_ops_test", "basic_percpu_ops_mm_cid_test", "param_test"],
+SUITES = ["x86", "seccomp", "rseq"]
+# run_param_test.sh's structures, and one of each of its kinds of disturbance.
+STRUCTURES = ["s", "l", "b", "b -M", "m", "m -M", "i", "r"]
+DISTURBANCES = ["", "-7 -1 -m 4 -y", "-8 -1 -m 4 -k", "-9 -1 -m 4 -s 1"]
+VERDICT = re.compile(r"\[(?:OK|PASS|FAIL|BAD|WARN|SKIP)\]|(?:not )?ok \d+ \S+(?: # [A-Z]+)?")
+SCRIPT = """
+    seconds=$1; shift
+    for command; do
+      echo "== start"; timeout "$seconds" sh -c "$command" 2>&1; echo "\n== status $?"
+    done"""
+TIMED_OUT = "status 124"
+# Each guest's options, and the programs that need it. The rest run in the usual one.
+SPECIAL_GUESTS = {
+    # QEMU 7.2 reads the stack of a far return in ring 3 as ring 0, and any kernel then oopses.
+    ("--emulate", "--qemu=-cpu", "--qemu=max,-smap"): ("sysret_ss_attrs_64", "test_syscall_vdso"),
+    # Millions of system calls, for each of which PTI would empty QEMU's TLB twice.
+    ("--pti", "off"): ("syscall_numbering", "basic_percpu_ops"),
 }
-ARGUMENTS = {"param_test": "-T i -t 8 -r 2000 -y -k"}
-VERDICT = re.compile(r"^(?:\[(?:OK|FAIL|SKIP)\]|(?:not )?ok \d+ \S+|== .*)", re.MULTILINE)
 
 
-def build():
-    kernel_cache.install_packages("libcap-dev", "rsync")
+def build(suites):
+    kernel_cache.install_packages("gcc-multilib", "libcap-dev", "rsync")
     inputs = kernel_build.Inputs.read("stock")
     with kernel_build.workspace("stock", inputs) as space:
         space.update_tree(inputs)
-        output = space.root / "selftests"
         space.make("headers")
-        for suite, names in SUITES.items():
-            (output / suite).mkdir(parents=True, exist_ok=True)
+        outputs = [space.root / "selftests" / suite for suite in suites]
+        for output in outputs:
+            output.mkdir(parents=True, exist_ok=True)
+            source = space.tree / "tools/testing/selftests" / output.name
             headers = f"KHDR_INCLUDES=-isystem {space.objects}/usr/include"
-            source = space.tree / "tools/testing/selftests" / suite
-            make = ["make", "-s", "-C", source, f"OUTPUT={output / suite}", headers]
-            targets = [output / suite / name for name in names]
-            subprocess.run(
-                [*make, "CAN_BUILD_I386=0", *targets], stdout=subprocess.DEVNULL, check=True
-            )
-    programs = sorted(path for path in output.glob("*/*") if os.access(path, os.X_OK))
-    return [path for path in programs if not path.suffix]
+            make = ["make", "-s", "-C", source, f"OUTPUT={output}", headers]
+            subprocess.run(make, stdout=subprocess.DEVNULL, check=True)
+    files = [path for output in outputs for path in sorted(output.iterdir())]
+    programs = [path for path in files if os.access(path, os.X_OK) and not path.suffix]
+    return [path for path in programs if "benchmark" not in path.name]
 
 
-def verdicts(programs, *options):
-    script = """
-        while [ $# -gt 0 ]; do
-          cd "${1%/*}"; echo "== ${1##*/}"; timeout 600 "$1" $2 2>&1; echo "\n== status $?"; shift 2
-        done"""
-    words = [word for path in programs for word in (path, ARGUMENTS.get(path.name, ""))]
-    command = [guest.VM, *options, "--", "sh", "-c", script, "sh", *words]
-    output = subprocess.check_output(command, stdin=subprocess.DEVNULL)
-    return VERDICT.findall(output.decode(errors="replace"))
+def commands_of(programs):
+    """Shell commands by their names."""
+    commands = {}
+    for path in programs:
+        variants = [""]
+        if path.name.startswith("param_test"):
+            variants = [f"-r 200 -t 12 -T {s} {d}" for s in STRUCTURES for d in DISTURBANCES]
+        for arguments in variants:
+            name = f"{path.name} {arguments}".strip()
+            commands[name] = f"cd {shlex.quote(str(path.parent))} && exec ./{name}"
+    return commands
 
 
-def compare():
+def results(commands, kernel, seconds):
+    guests = collections.defaultdict(dict)
+    for name, command in commands.items():
+        special = (machine for machine, names in SPECIAL_GUESTS.items() if name.startswith(names))
+        guests[next(special, ())][name] = command
+    found = {}
+    for machine, its_commands in guests.items():
+        found |= results_in_guest(its_commands, kernel, machine, seconds)
+    return found
+
+
+def results_in_guest(commands, kernel, machine, seconds):
+    """Each command's verdicts, and last its exit status."""
+    flavour = ["--stock"] if kernel == "stock" else []
+    run = ["sh", "-c", SCRIPT, "sh", str(seconds), *commands.values()]
+    names, found = iter(commands), {}
+    with subprocess.Popen(
+        [guest.VM, *flavour, *machine, "--", *run],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        errors="replace",
+    ) as vm:
+        for line in vm.stdout:
+            if line == "== start\n":
+                name, started = next(names), time.monotonic()
+                found[name] = []
+            elif line.startswith("== status "):
+                found[name].append(line[3:].strip())
+                took = time.monotonic() - started
+                print(f"{kernel}: {name}: {found[name][-1]} after {took:.0f} s", flush=True)
+            elif verdict := VERDICT.match(line):
+                found[name].append(verdict[0])
+    if vm.returncode:
+        sys.exit(f"the {kernel} guest failed, after starting {list(found)[-1:]}")
+    return found
+
+
+def compare(options):
     """Linux's x86, seccomp and rseq selftests must give the same results with the patch."""
-    programs = build()
-    stock, patched = verdicts(programs, "--stock"), verdicts(programs)
-    marks = [line[3:] for line in patched if line.startswith("== ")]
-    for name, status in zip(marks[::2], marks[1::2], strict=True):
-        print(f"{name}: {status}")
-    differences = list(difflib.unified_diff(stock, patched, "stock", "patched", lineterm=""))
-    checks = len(patched) - len(marks)
-    print("\n".join(differences) or f"{len(programs)} programs, {checks} results, all the same")
-    return int(bool(differences))
+    commands = commands_of(build(options.suite or SUITES))
+    stock, patched = (results(commands, kernel, options.timeout) for kernel in ("stock", "patched"))
+    faults = []
+    for name in commands:
+        faults += difflib.unified_diff(
+            stock[name], patched[name], f"stock: {name}", f"patched: {name}", lineterm=""
+        )
+        if TIMED_OUT in stock[name] + patched[name]:
+            faults.append(f"{name} did not end in {options.timeout} s. Raise --timeout.")
+    if faults:
+        print(*faults, sep="\n")
+        return 1
+    verdicts = sum(len(lines) - 1 for lines in patched.values())
+    statuses = collections.Counter(lines[-1] for lines in patched.values())
+    print(f"{len(commands)} runs and their {verdicts} verdicts are the same on both kernels")
+    print(", ".join(f"{count} with {status}" for status, count in statuses.most_common()))
+    return 0
