@@ -57,7 +57,6 @@ static inline bool vault_takes_signals(void)
 }
 #else
 #define vault_prctl(option, arg) (-EINVAL)
-#define vault_copy_process(child, clone_flags) 0
 #define vault_exit_thread(task) do { } while (0)
 #define vault_exit_mm(mm) do { } while (0)
 #define vault_bars_event(event) false
