@@ -284,10 +284,11 @@ void disturbances() {
   nap(2'000'000);
   write_file("/sys/devices/system/cpu/cpu1/online", "0");
   nap(300'000);
-  write_file("/sys/devices/system/cpu/cpu1/online", "1");
+  // This patches hot code. With a second CPU, QEMU 7.2 may keep the patch's int3 in its cache.
   if (std::filesystem::exists(debugfs + "sched/preempt")) {
     write_file(debugfs + "sched/preempt", random_below(2) == 0 ? "full" : "voluntary");
   }
+  write_file("/sys/devices/system/cpu/cpu1/online", "1");
   nap(6'000'000);
 }
 
