@@ -55,9 +55,9 @@ class Memcached:
 def check_for_leaks():
     for _ in range(2):
         KMEMLEAK.write_text("scan")
-    ours = [leak for leak in KMEMLEAK.read_text().split("unreferenced") if "privbox" in leak]
-    assert not ours, ours[0]
-    print("kmemleak: nothing of Privbox")
+    leaks = KMEMLEAK.read_text()
+    assert not leaks, leaks[:10_000]
+    print("kmemleak: no leak")
 
 
 def main(stress_program, memcached_program=None):
