@@ -4,19 +4,13 @@
 #pragma once
 
 #include <algorithm>
-#include <ctime>
 #include <span>
 
 #include "../base/context.hpp"
+#include "clock.hpp"
 #include "kernel.hpp"
 
 namespace privbox::jit {
-
-inline i64 nanoseconds(clockid_t clock) {
-  timespec now{};
-  clock_gettime(clock, &now);
-  return now.tv_sec * 1'000'000'000 + now.tv_nsec;
-}
 
 // In ns on this machine. docs/performance.md says where the constants come from.
 struct Prices {

@@ -3,11 +3,27 @@
 #include <poll.h>
 #include <sys/epoll.h>
 #include <sys/select.h>
+#include <sys/syscall.h>
 
 #include "support.hpp"
 
 // What _FORTIFY_SOURCE calls in place of poll.
 extern "C" int __poll_chk(pollfd* fds, nfds_t count, int timeout, std::size_t room);
+
+namespace {
+
+bool time_stands_still;
+int faked_readings;
+
+}  // namespace
+
+// As libfaketime does.
+extern "C" int clock_gettime(clockid_t clock, timespec* now) noexcept {
+  if (!time_stands_still) return static_cast<int>(syscall(SYS_clock_gettime, clock, now));
+  ++faked_readings;
+  *now = {1, 0};
+  return 0;
+}
 
 namespace {
 
@@ -60,6 +76,19 @@ TEST(Auto, AnEventLoopComesBackAfterALongComputation) {
   EXPECT_TRUE(is_native());
   poll(nullptr, 0, 0);
   EXPECT_TRUE(is_native());
+}
+
+TEST(Auto, DoesNotAskTheProgramsClock) {
+  privbox::invoke([] {
+    time_stands_still = true;
+    compute(kLong);
+    EXPECT_TRUE(is_native());
+    usleep(300'000);
+    poll(nullptr, 0, 0);
+    EXPECT_EQ(ring(), 0);
+    time_stands_still = false;
+  });
+  EXPECT_EQ(faked_readings, 0);
 }
 
 TEST(Auto, EachWayToWaitBringsItBack) {
