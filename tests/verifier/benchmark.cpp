@@ -2,7 +2,9 @@
 // The verifier's throughput, on code like the translator's and on the slowest that we know.
 #include <benchmark/benchmark.h>
 
+#include <cstring>
 #include <map>
+#include <random>
 
 #include "libraries.hpp"
 
@@ -39,9 +41,12 @@ const Bytes& typical_code() {
   return code;
 }
 
-void verify(benchmark::State& state, const Bytes& code) {
-  const Bytes image = image_of(code);
-  const privbox_host host{PRIVBOX_CODE, nullptr, nullptr, nullptr};
+void verify(benchmark::State& state, const Bytes& code, Box earlier = {}) {
+  const Bytes image = image_of(code, earlier.end());
+  const auto label = [](void* box, __u32 offset) {
+    return static_cast<Box*>(box)->label(offset - PRIVBOX_CODE);
+  };
+  const privbox_host host{earlier.end(), &earlier, label, nullptr};
   for ([[maybe_unused]] auto _ : state) {
     Bytes labels(PRIVBOX_LABEL_BYTES(image.size()));
     const auto verdict = tested_verify(reinterpret_cast<const privbox_image*>(image.data()),
@@ -56,6 +61,21 @@ void verify_typical(benchmark::State& state) { verify(state, typical_code()); }
 // One-byte instructions make the most units. The three sizes show that time is linear.
 void verify_one_byte_instructions(benchmark::State& state) {
   verify(state, Bytes(state.range(0) - 2, 0x90));
+}
+
+// The largest image that a box has room for last. Each jump aims anywhere in the earlier code, as
+// if that were all `endbr64`, so that looking up its label misses the caches.
+void verify_scattered_links(benchmark::State& state) {
+  constexpr uint32_t kStart = PRIVBOX_SIZE - PRIVBOX_PAGE - PRIVBOX_IMAGE_MAX_CODE;
+  constexpr uint32_t kEntries = (kStart - PRIVBOX_CODE) / 4;
+  constexpr uint32_t kJump = 5;
+  std::minstd_rand random(std::random_device{}());
+  Bytes code(size_t{PRIVBOX_IMAGE_MAX_CODE - 2} / kJump * kJump, 0xe9);
+  for (uint32_t at = 0; at < code.size(); at += kJump) {
+    const uint32_t distance = PRIVBOX_CODE + random() % kEntries * 4 - (kStart + at + kJump);
+    std::memcpy(&code[at + 1], &distance, sizeof distance);
+  }
+  verify(state, code, Box{.labels = Bytes(kEntries, PRIVBOX_LABEL_ENTRY)});
 }
 
 // The yardstick: one pass of a general decoder, with operands, over the same code.
@@ -75,6 +95,7 @@ BENCHMARK(verify_one_byte_instructions)
     ->Arg(1 << 20)
     ->Arg(PRIVBOX_IMAGE_MAX_CODE)
     ->Unit(benchmark::kMillisecond);
+BENCHMARK(verify_scattered_links)->Unit(benchmark::kMillisecond);
 BENCHMARK(zydis_decode)->Unit(benchmark::kMillisecond);
 
 }  // namespace
