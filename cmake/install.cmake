@@ -4,7 +4,7 @@ include(CMakePackageConfigHelpers)
 
 set(package_directory ${CMAKE_INSTALL_LIBDIR}/cmake/privbox)
 
-install(DIRECTORY include jit domain DESTINATION ${PRIVBOX_INSTALL_TREE} PATTERN *.cpp EXCLUDE)
+install(DIRECTORY include base jit domain DESTINATION ${PRIVBOX_INSTALL_TREE} PATTERN *.cpp EXCLUDE)
 install(DIRECTORY kernel/abi kernel/verifier DESTINATION ${PRIVBOX_INSTALL_TREE}/kernel)
 install(TARGETS privbox privbox_c privbox_compiled EXPORT privbox)
 install(TARGETS privbox_vault privbox_vault_runtime privbox_vault_translator EXPORT privbox

@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <privbox.hpp>
 
-#include "../../jit/base/system.hpp"
+#include "../../base/system.hpp"
 #include "request.hpp"
 
 namespace privbox::preload {

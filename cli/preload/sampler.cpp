@@ -8,16 +8,16 @@
 #include <cstdarg>
 #include <ctime>
 
-#include "../../jit/run/report_file.hpp"
+#include "../../base/report_file.hpp"
 #include "protocol.hpp"
 #include "request.hpp"
 
 namespace privbox::preload {
 namespace {
 
-using jit::i64;
-using jit::u32;
-using jit::u64;
+using base::i64;
+using base::u32;
+using base::u64;
 
 // Samples are close at first, so that a short run has some, and then grow rare and cheap.
 constexpr u64 kFirstSpacing = 16;
@@ -58,7 +58,7 @@ class Line {
   // False if there is no room for more.
   bool add_frame(u64 pc) {
     dl_find_object found{};
-    if (_dl_find_object(jit::pointer_to<void>(pc), &found) != 0) return true;
+    if (_dl_find_object(base::pointer_to<void>(pc), &found) != 0) return true;
     const link_map& object = *found.dlfo_link_map;
     if (std::string_view(object.l_name) == request().library.data()) return true;
     const std::string_view path = object.l_name[0] != '\0' ? object.l_name : program.data();
@@ -74,7 +74,7 @@ class Line {
 
   void write_to(int fd) {
     add("\n");
-    jit::write_all(fd, text_.data(), size_);
+    base::write_all(fd, text_.data(), size_);
   }
 
   std::array<char, PATH_MAX> program{};
@@ -92,7 +92,7 @@ class Line {
 };
 
 constinit Line line;
-constinit jit::ReportFile samples;
+constinit base::ReportFile samples;
 std::atomic<i64> line_taken_in;  // a process id, so that a fork frees it
 
 _Unwind_Reason_Code add_frame(_Unwind_Context* frame, void* /*unused*/) {
@@ -101,7 +101,7 @@ _Unwind_Reason_Code add_frame(_Unwind_Context* frame, void* /*unused*/) {
 
 bool write_sample(const char* wrapper) {
   const Clocks now = Clocks::now();
-  const i64 pid = jit::system_call(SYS_getpid);
+  const i64 pid = base::system_call(SYS_getpid);
   if (line_taken_in.exchange(pid) == pid) return false;
   line.begin(wrapper, now);
   _Unwind_Backtrace(add_frame, nullptr);
@@ -114,14 +114,14 @@ bool write_sample(const char* wrapper) {
 
 void start_sampling() {
   samples.open(kSamplesVariable, O_APPEND);
-  jit::system_call(SYS_readlink, jit::address_of("/proc/self/exe"),
-                   jit::address_of(line.program.data()), line.program.size() - 1);
+  base::system_call(SYS_readlink, base::address_of("/proc/self/exe"),
+                    base::address_of(line.program.data()), line.program.size() - 1);
 }
 
 unsigned take_sample(const char* wrapper) {
   if (!samples.is_open()) return kLastSpacing;
   const int saved_errno = errno;
-  const i64 thread = jit::system_call(SYS_gettid);
+  const i64 thread = base::system_call(SYS_gettid);
   if (thread != interval.thread) {
     interval = {thread, Clocks::now(), 0, 0};
   } else if (write_sample(wrapper)) {

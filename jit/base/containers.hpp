@@ -9,7 +9,8 @@
 #include <utility>
 #include <vector>
 
-#include "system.hpp"
+#include "../../base/system.hpp"
+#include "types.hpp"
 
 namespace privbox::jit {
 

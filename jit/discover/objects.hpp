@@ -8,7 +8,8 @@
 
 #include <span>
 
-#include "../base/system.hpp"
+#include "../../base/system.hpp"
+#include "../base/types.hpp"
 
 namespace privbox::jit {
 

@@ -2,7 +2,8 @@
 // The calls that the patched kernel offers.
 #pragma once
 
-#include "../base/system.hpp"
+#include "../../base/system.hpp"
+#include "../base/types.hpp"
 #include "../base/verifier.hpp"
 
 namespace privbox::jit::kernel {

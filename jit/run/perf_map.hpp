@@ -6,8 +6,9 @@
 
 #include <string>
 
+#include "../../base/report_file.hpp"
 #include "function_names.hpp"
-#include "report_file.hpp"
+#include "settings.hpp"
 #include "twin.hpp"
 
 namespace privbox::jit {

@@ -6,10 +6,10 @@
 
 #include <chrono>
 
+#include "../../base/stats_line.hpp"
 #include "core_dumps.hpp"
 #include "domains.hpp"
 #include "report.hpp"
-#include "report_file.hpp"
 #include "sanitizers.hpp"
 
 namespace privbox::jit {
@@ -94,7 +94,7 @@ class Process {
     if (!is_reporting()) return;
     const i64 pid = system_call(SYS_getpid);
     if (finished_by_.exchange(pid) == pid) return;
-    if (stats_file_.is_open()) write_statistics(pid);
+    stats_line.write(pid);
     if (report_file_.is_open()) write_report(pid);
     if (!image_file_.is_open() || pid != first_pid_) return;
     if (const int error = write_images(image_file_.descriptor())) {
@@ -124,7 +124,7 @@ class Process {
   }
 
   bool is_reporting() const {
-    return stats_file_.is_open() || image_file_.is_open() || report_file_.is_open();
+    return stats_line.is_wanted() || image_file_.is_open() || report_file_.is_open();
   }
 
   void at_exit() {
@@ -137,7 +137,8 @@ class Process {
     const int saved_errno = errno;
     requested_ = requested_mode();
     first_pid_ = getpid();
-    stats_file_.open("PRIVBOX_STATS", O_APPEND);
+    stats_line.open();
+    stats_line.box = [](i64 pid) { return instance().figures(pid); };
     image_file_.open("PRIVBOX_IMAGE", O_TRUNC);
     report_file_.open("PRIVBOX_REPORT", O_APPEND);
     std::atexit([] { run_natively([] { get().at_exit(); }); });
@@ -189,17 +190,13 @@ class Process {
     return failure;
   }
 
-  void write_statistics(i64 pid) const {
+  BoxFigures figures(i64 pid) const {
     Stats own = statistics();
     const Runtime* runtime = Runtime::get();
     if (runtime != nullptr && pid != runtime->owner_pid()) own = {};
     if (pid != first_pid_) own.startup_us = 0;
-    print(stats_file_.descriptor(),
-          R"({"mode":"%s","gate_calls":%lu,"side_exits":%lu,"translated_bytes":%lu,)"
-          R"("startup_us":%lu,"pid":%ld})"
-          "\n",
-          name_of(runtime != nullptr ? runtime->box().mode() : Mode::off), own.gate_calls,
-          own.side_exits, own.translated_bytes, own.startup_us, pid);
+    return {name_of(runtime != nullptr ? runtime->box().mode() : Mode::off), own.gate_calls,
+            own.side_exits, own.translated_bytes, own.startup_us};
   }
 
   void write_report(i64 pid) const try {
@@ -217,7 +214,6 @@ class Process {
 
   Mode requested_ = Mode::off;
   Failure unavailable_;
-  ReportFile stats_file_;
   ReportFile image_file_;
   ReportFile report_file_;
   i64 first_pid_ = 0;

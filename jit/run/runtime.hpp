@@ -6,9 +6,9 @@
 
 #include <mutex>
 
+#include "../../base/lock.hpp"
 #include "../base/markers.hpp"
 #include "box.hpp"
-#include "lock.hpp"
 #include "perf_map.hpp"
 #include "side_exits.hpp"
 #include "threads.hpp"
@@ -102,6 +102,8 @@ class Runtime {
   // A page that a fork leaves zeroed in the child.
   struct Own {
     std::atomic<u64> generation;
+    // Whoever holds it runs natively with all signals blocked, so neither a side exit nor a handler
+    // can ask for it again.
     Lock lock;
   };
 

@@ -4,7 +4,8 @@
 #pragma once
 
 #include "../base/markers.hpp"
-#include "../base/system.hpp"
+#include "../../base/system.hpp"
+#include "../base/types.hpp"
 
 namespace privbox::jit {
 

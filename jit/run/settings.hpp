@@ -1,12 +1,10 @@
 // SPDX-License-Identifier: MIT
-// The environment variables. A setuid program ignores them all.
+// The box's environment variables.
 #pragma once
 
-#include <charconv>
-#include <cstdlib>
 #include <string_view>
 
-#include "../base/system.hpp"
+#include "../../base/setting.hpp"
 #include "services.hpp"
 
 namespace privbox::jit {
@@ -14,12 +12,6 @@ namespace privbox::jit {
 inline constexpr std::array<const char*, 4> kModeNames = {"off", "user", "kernel", "auto"};
 
 inline const char* name_of(Mode mode) { return kModeNames[static_cast<u8>(mode)]; }
-
-// Null if the variable is unset or empty.
-inline const char* setting(const char* name) {
-  const char* value = secure_getenv(name);
-  return value != nullptr && *value != '\0' ? value : nullptr;
-}
 
 // `privbox run` sets these before the runtime starts.
 constinit inline bool is_preloaded = false;
@@ -41,21 +33,10 @@ struct Tuning {
   bool weighs = false;  // tagged functions; `privbox run` weighs for itself
 };
 
-[[noreturn]] inline void refuse_setting(const char* name, const char* remedy) {
-  print(2, "privbox: cannot use %s=\"%.200s\".\n  %s\n", name, setting(name), remedy);
-  end_process(2);
-}
-
 inline Tuning requested_tuning() {
   Tuning tuning;
   tuning.weighs = requested_mode() == Mode::automatic && !is_preloaded;
-  if (const char* value = setting("PRIVBOX_WARM_UP")) {
-    const char* end = value + std::strlen(value);
-    const auto [stop, error] = std::from_chars(value, end, tuning.warm_up);
-    if (error != std::errc() || stop != end || tuning.warm_up == 0) {
-      refuse_setting("PRIVBOX_WARM_UP", "Use a number from 1 to 4294967295.");
-    }
-  }
+  tuning.warm_up = count_setting("PRIVBOX_WARM_UP", tuning.warm_up);
   if (const char* value = setting("PRIVBOX_GUARDS")) {
     tuning.guards_data = std::string_view(value) == "full";
     if (!tuning.guards_data &&

@@ -10,9 +10,9 @@
 
 #include <climits>
 
-#include "settings.hpp"
+#include "setting.hpp"
 
-namespace privbox::jit {
+namespace privbox::base {
 
 class ReportFile {
  public:
@@ -78,4 +78,4 @@ class ReportFile {
   std::array<char, PATH_MAX> path_{};
 };
 
-}  // namespace privbox::jit
+}  // namespace privbox::base

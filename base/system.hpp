@@ -17,7 +17,7 @@
 
 #include "types.hpp"
 
-namespace privbox::jit {
+namespace privbox::base {
 
 // Returns the result, or -errno.
 inline i64 system_call(i64 number, u64 a = 0, u64 b = 0, u64 c = 0, u64 d = 0, u64 e = 0) {
@@ -89,4 +89,4 @@ inline const char* error_text(i64 code) {
   return text != nullptr ? text : "unknown error";
 }
 
-}  // namespace privbox::jit
+}  // namespace privbox::base

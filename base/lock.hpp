@@ -1,6 +1,5 @@
 // SPDX-License-Identifier: MIT
-// The runtime's one lock. Whoever holds it runs natively with all signals blocked, so neither a
-// side exit nor a handler can ask for it again.
+// A lock that needs nothing of glibc, and a scope in which no handler can ask for it again.
 #pragma once
 
 #include <linux/futex.h>
@@ -8,9 +7,9 @@
 #include <atomic>
 #include <csignal>
 
-#include "../base/system.hpp"
+#include "system.hpp"
 
-namespace privbox::jit {
+namespace privbox::base {
 
 // glibc's mutex takes a shortcut in a process with one thread, and cannot be left locked by a fork.
 class Lock {
@@ -48,4 +47,4 @@ class SignalsBlocked {
   u64 mask_ = ~u64{0};
 };
 
-}  // namespace privbox::jit
+}  // namespace privbox::base
