@@ -21,10 +21,17 @@ add_executable(bench-io-server
 target_link_libraries(bench-io-server
   PRIVATE privbox::privbox Threads::Threads ${PRIVBOX_URING_LIBRARY})
 
-add_executable(bench-servers
-  servers/main.cpp servers/client.cpp servers/comparison.cpp servers/protocols.cpp
-  servers/server_process.cpp servers/user_time.cpp)
-target_link_libraries(bench-servers PRIVATE bench_counters)
+add_library(bench_load STATIC
+  servers/client.cpp servers/launches.cpp servers/protocols.cpp servers/server_process.cpp
+  servers/statistics.cpp)
+
+add_executable(bench-servers servers/main.cpp servers/comparison.cpp servers/user_time.cpp)
+target_link_libraries(bench-servers PRIVATE bench_load bench_counters)
+
+add_executable(bench-batch
+  batch/main.cpp batch/catalogue.cpp batch/comparison.cpp batch/plan.cpp batch/report.cpp
+  batch/stats_lines.cpp)
+target_link_libraries(bench-batch PRIVATE bench_load bench_counters Threads::Threads)
 
 foreach(program IN ITEMS bench-calls bench-io-server)
   target_link_options(${program} PRIVATE LINKER:-z,now)

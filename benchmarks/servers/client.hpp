@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <vector>
 
 #include "../support/posix.hpp"
@@ -15,7 +16,8 @@ using Latencies = std::vector<Clock::duration>;
 // Keeps one request in flight on each socket, and throws at a wrong or missing reply.
 class Client {
  public:
-  Client(std::vector<File> sockets, Protocol protocol);
+  // With `reconnect`, each request has a connection of its own.
+  Client(std::vector<File> sockets, Protocol protocol, std::function<File()> reconnect = {});
 
   // Returns when every reply is in, so the server is idle between runs.
   Latencies run(size_t requests, Clock::time_point deadline = Clock::time_point::max());
@@ -24,15 +26,19 @@ class Client {
   struct Stream {
     File socket;
     size_t sent = 0;
-    std::string expected{};
+    Exchange exchange{};
+    size_t received = 0;
     Clock::time_point started{};
   };
 
+  void watch(size_t index);
   void send_next(size_t index);
-  static bool receive(Stream& stream);
+  bool receive(Stream& stream);
 
   Protocol protocol_;
+  std::function<File()> reconnect_;
   File epoll_;
+  std::vector<char> buffer_;
   std::vector<Stream> streams_;
 };
 

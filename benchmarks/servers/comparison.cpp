@@ -1,7 +1,6 @@
 // SPDX-License-Identifier: MIT
 #include "comparison.hpp"
 
-#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <list>
@@ -9,23 +8,13 @@
 
 #include "../support/counters.hpp"
 #include "client.hpp"
+#include "statistics.hpp"
 #include "user_time.hpp"
 
 namespace bench {
 namespace {
 
 using Figures = std::map<std::string, double>;
-
-template <typename Value>
-Value quantile(std::vector<Value> values, double share) {
-  const auto rank = static_cast<long>(share * static_cast<double>(values.size() - 1));
-  std::ranges::nth_element(values, values.begin() + rank);
-  return values[rank];
-}
-
-double quantile_us(const Latencies& latencies, double share) {
-  return std::chrono::duration<double, std::micro>(quantile(latencies, share)).count();
-}
 
 // One side of a comparison. Probes disturb, so each kind of figure has slices of its own.
 class Contender {
@@ -34,9 +23,10 @@ class Contender {
       : name_(side.name),
         slice_(workload.slice),
         samples_user_time_(settings.mode == "user"),
-        server_(side.command, side.boxing, workload.transport),
+        server_(side.launch, workload.transport),
         client_(server_.connect(workload.connections), workload.protocol),
         cold_(client_.run(std::numeric_limits<size_t>::max(), Clock::now() + settings.cold)),
+        processes_(server_.processes()),
         threads_(server_.loop_threads()),
         user_time_(server_.pid(), threads_) {
     constexpr size_t slices_to_optimise = 8;
@@ -44,11 +34,11 @@ class Contender {
   }
 
   void run_round() {
-    const double before = server_.cpu_ns();
+    const double before = cpu_ns(processes_);
     const auto started = Clock::now();
     const Latencies latencies = client_.run(slice_);
     wall_ns_.push_back(std::chrono::duration<double, std::nano>(Clock::now() - started).count());
-    cpu_ns_.push_back(server_.cpu_ns() - before);
+    cpu_ns_.push_back(cpu_ns(processes_) - before);
     warm_.insert(warm_.end(), latencies.begin(), latencies.end());
     if (!samples_user_time_) return;
     user_time_.start();
@@ -105,6 +95,7 @@ class Contender {
   ServerProcess server_;
   Client client_;
   Latencies cold_;  // from the first request on, late translation included
+  std::vector<pid_t> processes_;
   std::vector<pid_t> threads_;
   UserTime user_time_;
   Latencies warm_;

@@ -15,8 +15,7 @@ namespace bench {
 struct Workload {
   struct Side {
     std::string name;
-    std::vector<std::string> command;
-    Boxing boxing{};
+    Launch launch;
   };
 
   std::string name;

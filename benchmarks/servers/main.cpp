@@ -2,13 +2,14 @@
 // bench-servers: memcached, Redis and the I/O-thread server, all sides in one run.
 #include <benchmark/benchmark.h>
 
-#include <charconv>
 #include <cstdio>
 #include <string_view>
 
 #include "../io_server/io_server.hpp"
 #include "../support/counters.hpp"
+#include "../support/options.hpp"
 #include "comparison.hpp"
+#include "launches.hpp"
 
 namespace bench {
 namespace {
@@ -19,19 +20,20 @@ constexpr const char* usage =
     "  --rounds   slices for each side (default 600)\n"
     "  --cold_ms  length of the first, cold load (default 1000)\n";
 
+// Without batching, so that the box is all that differs from stock.
+Launch boxed(Launch launch, const std::string& mode, const char* guards = "full") {
+  launch.variables = {{"PRIVBOX_MODE", mode}, {"PRIVBOX_GUARDS", guards}, {"PRIVBOX_BATCH", "off"}};
+  return launch;
+}
+
 // The other two are the Privbox paper's lesser levels of instrumentation, which no kernel accepts.
-std::vector<Workload::Side> server_sides(const std::string& program,
-                                         const std::vector<std::string>& arguments,
-                                         const Settings& settings) {
-  const std::string patched = program + "-privbox";
-  std::vector<Workload::Side> sides{{"stock", {program + "-stock"}},
-                                    {"boxed", {patched}, {settings.mode}}};
+std::vector<Workload::Side> server_sides(Launch (*launch)(Build), const Settings& settings) {
+  const Launch patched = launch(Build::privbox);
+  std::vector<Workload::Side> sides{{"stock", launch(Build::stock)},
+                                    {"boxed", boxed(patched, settings.mode)}};
   if (settings.mode == "user") {
-    sides.push_back({"spap", {patched}, {"user", "control"}});
-    sides.push_back({"none", {patched}});
-  }
-  for (auto& side : sides) {
-    side.command.insert(side.command.end(), arguments.begin(), arguments.end());
+    sides.push_back({"spap", boxed(patched, "user", "control")});
+    sides.push_back({"none", boxed(patched, "off")});
   }
   return sides;
 }
@@ -45,23 +47,18 @@ Workload io_server(int compute_us, size_t chunk, const Settings& settings) {
                     io_server_exchange,
                     io_connections,
                     std::min<size_t>(10 * chunk, 1000)};
-  for (const char* side : {"stock", "boxed", "io_uring"}) {
-    workload.sides.push_back({side, {"bench-io-server", side, "ADDRESS", compute, bytes}});
+  for (const std::string side : {"stock", "boxed", "io_uring"}) {
+    const Launch launch{{"bench-io-server", side, "ADDRESS", compute, bytes}};
+    workload.sides.push_back({side, boxed(launch, side == "boxed" ? settings.mode : "off")});
   }
-  workload.sides[1].boxing.mode = settings.mode;
   return workload;
 }
 
 std::vector<Workload> workloads(const Settings& settings) {
-  // Only root is asked for a user. Staying root keeps the signal that ends the child with us.
-  const std::vector<std::string> memcached{"-l", "127.0.0.1", "-p", "ADDRESS", "-U",
-                                           "0",  "-t",        "1",  "-u",      "root"};
-  const std::vector<std::string> redis{"--bind", "127.0.0.1", "--port", "ADDRESS", "--save", ""};
   std::vector<Workload> all{
-      {"memcached", server_sides("memcached", memcached, settings), Transport::tcp,
-       memcached_exchange, 50, 2000},
-      {"redis", server_sides("redis-server", redis, settings), Transport::tcp, redis_exchange, 50,
-       2000},
+      {"memcached", server_sides(memcached_launch, settings), Transport::tcp, memcached_protocol(),
+       50, 2000},
+      {"redis", server_sides(redis_launch, settings), Transport::tcp, redis_protocol(), 50, 2000},
   };
   for (const int compute_us : {1, 5, 10}) {
     for (size_t chunk = 4; chunk <= io_message_size; chunk *= 4) {
@@ -69,13 +66,6 @@ std::vector<Workload> workloads(const Settings& settings) {
     }
   }
   return all;
-}
-
-bool parse_count(std::string_view argument, std::string_view option, int& value) {
-  if (!argument.starts_with(option)) return false;
-  const auto [end, error] =
-      std::from_chars(argument.begin() + option.size(), argument.end(), value);
-  return error == std::errc() && end == argument.end() && value > 0;
 }
 
 bool parse(std::string_view argument, Settings& settings) {

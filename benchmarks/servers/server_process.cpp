@@ -23,6 +23,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr std::chrono::minutes patience{2};  // an emulated guest on a busy host is slow
+
 cpu_set_t server_cpus;
 
 fs::path proc(pid_t pid) { return fs::path("/proc") / std::to_string(pid); }
@@ -33,16 +35,26 @@ bool has_ended(pid_t pid) {
   return info.si_pid != 0;
 }
 
-[[noreturn]] void execute(std::vector<std::string>& command, const Boxing& boxing,
-                          const std::string& directory) {
+void forget_privbox_variables() {
+  std::vector<std::string> names;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view text = *entry;
+    if (text.starts_with("PRIVBOX_")) names.emplace_back(text.substr(0, text.find('=')));
+  }
+  for (const std::string& name : names) unsetenv(name.c_str());
+}
+
+[[noreturn]] void execute(Launch& launch, const std::string& directory) {
   std::vector<char*> arguments;
-  arguments.reserve(command.size() + 1);
-  for (std::string& word : command) arguments.push_back(word.data());
+  arguments.reserve(launch.command.size() + 1);
+  for (std::string& word : launch.command) arguments.push_back(word.data());
   arguments.push_back(nullptr);
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  setpgid(0, 0);
+  prctl(PR_SET_PDEATHSIG, SIGTERM);  // after SIGKILL, nginx's worker would live on
   if (CPU_COUNT(&server_cpus) != 0) sched_setaffinity(0, sizeof server_cpus, &server_cpus);
-  setenv("PRIVBOX_MODE", boxing.mode.c_str(), 1);
-  setenv("PRIVBOX_GUARDS", boxing.guards.c_str(), 1);
+  forget_privbox_variables();
+  setenv("PRIVBOX_STATS", (directory + "/stats").c_str(), 1);
+  for (const auto& [name, value] : launch.variables) setenv(name.c_str(), value.c_str(), 1);
   dup2(open("/dev/null", O_WRONLY | O_CLOEXEC), STDOUT_FILENO);
   if (chdir(directory.c_str()) == 0) execv(arguments[0], arguments.data());
   std::perror(arguments[0]);
@@ -63,19 +75,27 @@ void ServerProcess::reserve_cpus() {
   check(sched_setaffinity(0, sizeof allowed, &allowed), "sched_setaffinity");
 }
 
-ServerProcess::ServerProcess(std::vector<std::string> command, const Boxing& boxing,
-                             Transport transport)
+ServerProcess::ServerProcess(Launch launch, Transport transport)
     : directory_("/tmp/privbox-bench-XXXXXX") {
-  command[0] = fs::read_symlink("/proc/self/exe").replace_filename(command[0]);
-  if (!fs::exists(command[0])) throw std::runtime_error(command[0] + " is missing: tools/build");
+  std::string& program = launch.command[0];
+  program = fs::read_symlink("/proc/self/exe").parent_path() / program;
+  if (!fs::exists(program)) throw std::runtime_error(program + " is missing: tools/build");
   check(mkdtemp(directory_.data()) != nullptr ? 0 : -1, "mkdtemp");
-  std::ranges::replace(command, std::string("ADDRESS"), choose_address(transport));
+  const std::string placeholder = "ADDRESS";
+  const std::string address = choose_address(transport);
+  std::ranges::replace(launch.command, placeholder, address);
+  for (auto& [name, text] : launch.files) {
+    const size_t found = text.find(placeholder);
+    if (found != std::string::npos) text.replace(found, placeholder.size(), address);
+    std::ofstream(fs::path(directory_) / name) << text;
+  }
   pid_ = check(fork(), "fork");
-  if (pid_ == 0) execute(command, boxing, directory_);
+  if (pid_ == 0) execute(launch, directory_);
+  setpgid(pid_, pid_);  // whichever of the two runs first
 }
 
 ServerProcess::~ServerProcess() {
-  kill(pid_, SIGKILL);
+  killpg(pid_, SIGKILL);
   waitpid(pid_, nullptr, 0);
   std::error_code ignored;
   fs::remove_all(directory_, ignored);
@@ -101,7 +121,7 @@ std::string ServerProcess::choose_address(Transport transport) {
 }
 
 std::vector<File> ServerProcess::connect(size_t count) const {
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(2);
+  const auto deadline = std::chrono::steady_clock::now() + patience;
   std::vector<File> sockets;
   while (sockets.size() < count) {
     File next(check(socket(address_.ss_family, SOCK_STREAM | SOCK_CLOEXEC, 0), "socket"));
@@ -121,20 +141,34 @@ std::vector<File> ServerProcess::connect(size_t count) const {
   return sockets;
 }
 
-double ServerProcess::cpu_ns() const {
-  clockid_t clock = 0;
-  timespec time{};
-  if (clock_getcpuclockid(pid_, &clock) != 0) throw std::runtime_error("the server has ended");
-  check(clock_gettime(clock, &time), "clock_gettime");
-  return static_cast<double>(time.tv_sec) * 1e9 + static_cast<double>(time.tv_nsec);
+std::vector<std::string> ServerProcess::stop() {
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  check(kill(pid_, SIGTERM), "kill");
+  while (!has_ended(pid_)) {
+    if (std::chrono::steady_clock::now() > deadline) throw std::runtime_error("it does not end");
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  std::vector<std::string> lines;
+  std::ifstream stats(directory_ + "/stats");
+  for (std::string line; std::getline(stats, line);) lines.push_back(line);
+  return lines;
+}
+
+std::vector<pid_t> ServerProcess::processes() const {
+  std::vector<pid_t> group;
+  for (const auto& entry : fs::directory_iterator("/proc")) {
+    const pid_t pid = std::atoi(entry.path().filename().c_str());
+    if (pid > 0 && getpgid(pid) == pid_) group.push_back(pid);
+  }
+  return group;
 }
 
 std::vector<pid_t> ServerProcess::loop_threads() const {
   std::vector<pid_t> threads;
-  for (const auto& task : fs::directory_iterator(proc(pid_) / "task")) {
+  for (const pid_t thread : threads_of({&pid_, 1})) {
     std::string name;
-    std::ifstream(task.path() / "comm") >> name;
-    if (name == "mc-worker") threads.push_back(std::stoi(task.path().filename()));
+    std::ifstream(proc(thread) / "comm") >> name;
+    if (name == "mc-worker") threads.push_back(thread);
   }
   return threads.empty() ? std::vector{pid_} : threads;
 }
@@ -147,6 +181,28 @@ uint64_t ServerProcess::box_count(const std::string& name) const {
     if (label == wanted) return value;
   }
   return 0;
+}
+
+double cpu_ns(std::span<const pid_t> processes) {
+  double total = 0;
+  for (const pid_t pid : processes) {
+    clockid_t clock = 0;
+    timespec time{};
+    if (clock_getcpuclockid(pid, &clock) != 0) throw std::runtime_error("the server has ended");
+    check(clock_gettime(clock, &time), "clock_gettime");
+    total += static_cast<double>(time.tv_sec) * 1e9 + static_cast<double>(time.tv_nsec);
+  }
+  return total;
+}
+
+std::vector<pid_t> threads_of(std::span<const pid_t> processes) {
+  std::vector<pid_t> threads;
+  for (const pid_t pid : processes) {
+    for (const auto& task : fs::directory_iterator(proc(pid) / "task")) {
+      threads.push_back(std::stoi(task.path().filename()));
+    }
+  }
+  return threads;
 }
 
 }  // namespace bench

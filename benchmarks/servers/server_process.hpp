@@ -5,6 +5,8 @@
 #include <sys/types.h>
 
 #include <cstdint>
+#include <map>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -15,18 +17,17 @@ namespace bench {
 // Where a server is to listen: a free loopback port, or a Unix socket in its directory.
 enum class Transport { tcp, unix_socket };
 
-// The values of PRIVBOX_MODE and PRIVBOX_GUARDS.
-struct Boxing {
-  std::string mode = "off";
-  std::string guards = "full";
+// How to start a server. The word ADDRESS in the command or a file stands for the port or the path.
+struct Launch {
+  std::vector<std::string> command;                // a bare name is looked up beside this program
+  std::map<std::string, std::string> variables{};  // it inherits none of Privbox's
+  std::map<std::string, std::string> files{};      // for its directory: the text of each name
 };
 
 // A server that runs as a child, in a scratch directory, and ends with its owner.
 class ServerProcess {
  public:
-  // The word ADDRESS in the command stands for the port or the path. A program's name is
-  // looked up beside this one.
-  ServerProcess(std::vector<std::string> command, const Boxing& boxing, Transport transport);
+  ServerProcess(Launch launch, Transport transport);
   ServerProcess(const ServerProcess&) = delete;
   ServerProcess& operator=(const ServerProcess&) = delete;
   ~ServerProcess();
@@ -34,8 +35,13 @@ class ServerProcess {
   // Waits until the server listens.
   [[nodiscard]] std::vector<File> connect(size_t count) const;
 
+  // Ends the server in good order, and returns the lines that its processes wrote to PRIVBOX_STATS.
+  std::vector<std::string> stop();
+
   [[nodiscard]] pid_t pid() const { return pid_; }
-  [[nodiscard]] double cpu_ns() const;
+
+  // The server and its workers.
+  [[nodiscard]] std::vector<pid_t> processes() const;
 
   // Those that a boxed build runs in the box: memcached's workers, or else the main thread.
   [[nodiscard]] std::vector<pid_t> loop_threads() const;
@@ -54,5 +60,10 @@ class ServerProcess {
   socklen_t address_size_ = 0;
   pid_t pid_ = -1;
 };
+
+// User and system time of all their threads, by the scheduler's clock.
+double cpu_ns(std::span<const pid_t> processes);
+
+std::vector<pid_t> threads_of(std::span<const pid_t> processes);
 
 }  // namespace bench

@@ -17,8 +17,8 @@ class ServerChecks:
 
     name = ""
 
-    def start(self, *options, mode=MODE):
-        return self.enterContext(SERVERS[self.name](mode, options))
+    def start(self, *options, mode=MODE, **batching):
+        return self.enterContext(SERVERS[self.name](mode, options, **batching))
 
     def assert_ends_boxed(self, server, how=signal.SIGTERM):
         stats = server.stop(how)
@@ -45,7 +45,7 @@ class HostChecks(ServerChecks):
         self.assertEqual(counts.gate_calls, 0)
 
     def test_side_exits_are_rare_even_with_warm_up(self):
-        server = self.start()
+        server = self.start(batch="off")
         requests = server.load(200_000)
         stats = self.assert_ends_boxed(server)
         self.assertGreater(stats["gate_calls"], requests)

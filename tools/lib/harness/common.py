@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 ROOT = Path(__file__).resolve().parents[3]
 BUILD = Path(os.environ.get("PRIVBOX_BUILD_DIR", ROOT / "build")).resolve()
+SETTINGS = ("PRIVBOX_MODE", "PRIVBOX_STATS", "PRIVBOX_BATCH", "PRIVBOX_BATCH_LEAST")
 SKIPPED = 77
 KNOWN_LOOP_INSTRUCTIONS = 1000
 
@@ -57,8 +58,13 @@ def say(text: str) -> None:
 
 def environment(**variables: str) -> dict[str, str]:
     """The caller's environment without its Privbox settings, which would skew a comparison."""
-    inherited = {k: v for k, v in os.environ.items() if k not in ("PRIVBOX_MODE", "PRIVBOX_STATS")}
-    return inherited | variables
+    return {k: v for k, v in os.environ.items() if k not in SETTINGS} | variables
+
+
+def batch_variables(back_end: str | None, *, always: bool = False) -> dict[str, str]:
+    """None leaves the default. With `always` one ready socket is enough, which tests need."""
+    chosen = {"PRIVBOX_BATCH": back_end} if back_end else {}
+    return chosen | ({"PRIVBOX_BATCH_LEAST": "1"} if always else {})
 
 
 def read_stats(path: Path) -> list[dict[str, Any]]:

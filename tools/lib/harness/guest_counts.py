@@ -86,7 +86,7 @@ def main() -> int:
     sides = {}
     for side, mode in (("stock", None), ("boxed", "kernel")):
         say(f"    {side} {options.name} is serving")
-        with SERVERS[options.name](mode, options.options) as server:
+        with SERVERS[options.name](mode, options.options, batch="off") as server:
             sides[side] = dataclasses.asdict(count(server, options.requests))
             if mode and (ran := server.stop().get("mode")) != mode:
                 raise HarnessError(f"the boxed server ran in mode {ran}, not {mode}")

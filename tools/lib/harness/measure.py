@@ -54,7 +54,7 @@ def system_calls_in_mode_user(
         raise UnavailableError("strace may not trace its child here")
     with tempfile.NamedTemporaryFile("r", errors="replace") as trace:
         strace = ["strace", "--follow-forks", "-i", "-qq", "-e", "raw=all", "-o", trace.name]
-        with SERVERS[name](mode, options, wrapper=strace) as server:
+        with SERVERS[name](mode, options, wrapper=strace, batch="off") as server:
             server.load(requests // 4)
             trace.read()
             served = server.load(requests)
@@ -70,11 +70,11 @@ def footprint(name: str, runs: int) -> dict[str, dict[str, float]]:
     starts: dict[str, list[float]] = {side: [] for side in modes}
     for _ in range(runs):
         for side, mode in modes.items():
-            with SERVERS[name](mode) as server:
+            with SERVERS[name](mode, batch="off") as server:
                 starts[side].append(1000 * server.startup_seconds)
     figures = {}
     for side, mode in modes.items():
-        with SERVERS[name](mode) as server:
+        with SERVERS[name](mode, batch="off") as server:
             server.load(20_000)
             figures[side] = {
                 "startup_ms": statistics.median(starts[side]),

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from .common import HarnessError, built, environment, read_stats
+from .common import HarnessError, batch_variables, built, environment, read_stats
 
 LOOPBACK = "127.0.0.1"
 PATIENCE_SECONDS = 120  # an emulated guest on a busy host is slow
@@ -41,14 +41,23 @@ def run_client(command: Sequence[str | Path]) -> str:
 
 
 class Server(abc.ABC):
-    """A running server: the stock build if mode is None, else the boxed one in that mode."""
+    """A running server: the stock build if mode is None, else ours in that mode.
+
+    `batch` is a value of PRIVBOX_BATCH. Whatever counts the box's calls needs "off".
+    """
 
     program: str
     client: str
     greeting: tuple[bytes, bytes]
 
     def __init__(
-        self, mode: str | None, options: Sequence[str] = (), wrapper: Sequence[str] = ()
+        self,
+        mode: str | None,
+        options: Sequence[str] = (),
+        wrapper: Sequence[str] = (),
+        *,
+        batch: str | None = None,
+        always_batch: bool = False,
     ) -> None:
         self.port = free_port()
         self._scratch = tempfile.TemporaryDirectory(prefix="privbox-server-")
@@ -57,6 +66,7 @@ class Server(abc.ABC):
         executable = built(f"bin/{self.program}-{'privbox' if mode else 'stock'}")
         stats = str(self.directory / "stats")
         variables = {"PRIVBOX_MODE": mode, "PRIVBOX_STATS": stats} if mode else {}
+        variables |= batch_variables(batch, always=always_batch)
         self._started = time.monotonic()
         self.startup_seconds = 0.0
         with (self.directory / "log").open("w") as log:

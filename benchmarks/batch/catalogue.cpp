@@ -1,0 +1,81 @@
+// SPDX-License-Identifier: MIT
+#include "catalogue.hpp"
+
+#include <filesystem>
+
+namespace bench {
+namespace {
+
+size_t value_size(const Server& server, const Shape& shape) {
+  return shape.large_values ? largest_value : server.value_size;
+}
+
+Side ours(const char* name, const char* back_end, const char* mode = nullptr) {
+  Side side{name, Build::privbox, {{"PRIVBOX_BATCH", back_end}}};
+  if (mode != nullptr) side.variables["PRIVBOX_MODE"] = mode;
+  return side;
+}
+
+std::vector<std::string> privbox_run(const Side& side) {
+  std::vector<std::string> words{"privbox", "run", "--batch"};
+  if (const auto mode = side.variables.find("PRIVBOX_MODE"); mode != side.variables.end()) {
+    words.insert(words.end(), {"--mode", mode->second});
+  }
+  words.emplace_back("--");
+  return words;
+}
+
+}  // namespace
+
+const std::vector<Server>& known_servers() {
+  constexpr size_t welcome_page_size = 615;
+  static const std::vector<Server> servers{
+      {"memcached", memcached_launch, memcached_protocol, memcached_value_size},
+      {"redis", redis_launch, redis_protocol, redis_value_size},
+      {"nginx", nullptr, http_protocol, welcome_page_size},
+      {"nginx_sendfile", nullptr, http_protocol, welcome_page_size, true},
+  };
+  return servers;
+}
+
+const std::vector<Shape>& known_shapes() {
+  static const std::vector<Shape> shapes{
+      {.name = "50"},
+      {.name = "1", .connections = 1},
+      {.name = "4", .connections = 4},
+      {.name = "200", .connections = 200},
+      {.name = "pipelined", .depth = 16},
+      {.name = "large", .large_values = true},
+      {.name = "reconnect", .reconnects = true},
+  };
+  return shapes;
+}
+
+const std::vector<Side>& known_sides() {
+  static const std::vector<Side> sides{
+      {"stock", Build::stock},        {"again", Build::stock},          {"default", Build::privbox},
+      ours("uring", "uring"),         ours("calls", "calls"),           ours("off", "off"),
+      ours("boxed", "calls", "user"), ours("ring0", "calls", "kernel"),
+  };
+  return sides;
+}
+
+Launch launch_for(const Server& server, const Shape& shape, const Side& side,
+                  const std::string& nginx) {
+  Launch launch = server.drop_in != nullptr
+                      ? server.drop_in(side.build)
+                      : nginx_launch(nginx, value_size(server, shape), server.sendfile);
+  if (server.drop_in == nullptr && side.build == Build::privbox) {
+    const std::vector<std::string> wrapper = privbox_run(side);
+    launch.command.insert(launch.command.begin(), wrapper.begin(), wrapper.end());
+  }
+  launch.command[0] = std::filesystem::path(side.directory) / launch.command[0];
+  launch.variables = side.variables;
+  return launch;
+}
+
+Protocol protocol_for(const Server& server, const Shape& shape) {
+  return pipelined(server.protocol(value_size(server, shape)), shape.depth);
+}
+
+}  // namespace bench
