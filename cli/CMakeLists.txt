@@ -9,7 +9,8 @@ add_subdirectory(preload)
 add_executable(privbox_cli main.cpp doctor.cpp launch.cpp run.cpp status.cpp verify.cpp
   child.cpp confine.cpp explain.cpp symbols.cpp explain/boxed_code.cpp explain/disassembly.cpp explain/print.cpp
   explain/record.cpp explain/report.cpp profile.cpp profile/loops.cpp profile/print.cpp)
-add_dependencies(privbox_cli privbox-confine)
+add_executable(privbox-prices prices.cpp)
+add_dependencies(privbox_cli privbox-confine privbox-prices)
 set_target_properties(privbox_cli PROPERTIES OUTPUT_NAME privbox)
 target_include_directories(privbox_cli PRIVATE ${PROJECT_SOURCE_DIR}/include)
 target_compile_definitions(privbox_cli PRIVATE PRIVBOX_VERSION="${PROJECT_VERSION}"

@@ -1,10 +1,9 @@
 // SPDX-License-Identifier: MIT
 #include <array>
-#include <cmath>
 #include <iostream>
 
+#include "../base/host.hpp"
 #include "commands.hpp"
-#include "crossing.hpp"
 #include "doctor_report.hpp"
 
 namespace privbox::cli {
@@ -18,7 +17,7 @@ bool is_emulated() {
 }
 
 std::string system_call_cost() {
-  return std::to_string(std::lround(crossing_ns())) + " ns for getppid, " +
+  return std::to_string(base::kThoroughProbe.measure().null_call_ns) + " ns for getppid, " +
          (is_emulated() ? "emulated" : "measured");
 }
 

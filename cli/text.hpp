@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <iomanip>
 #include <sstream>
 #include <string>
 
@@ -15,6 +16,15 @@ inline std::string printable(std::string text) {
     if (static_cast<unsigned char>(letter) < ' ' || letter == '\x7f') letter = '?';
   }
   return text;
+}
+
+inline std::string decimal(double value, int places) {
+  return (std::ostringstream() << std::fixed << std::setprecision(places) << value).str();
+}
+
+// A ratio of 1.05 is "+5.0%".
+inline std::string gain(double ratio) {
+  return (ratio >= 1 ? "+" : "") + decimal(100 * (ratio - 1), 1) + "%";
 }
 
 inline std::string counted(uint64_t count, const std::string& noun) {

@@ -8,8 +8,9 @@
 #include <algorithm>
 #include <privbox.hpp>
 
-#include "../../base/system.hpp"
+#include "../../base/prices.hpp"
 #include "request.hpp"
+#include "sampler.hpp"
 
 namespace privbox::preload {
 namespace {
@@ -23,10 +24,8 @@ constexpr u32 kRestWhileNative = 96;
 constexpr u32 kRestWhileBoxed = 2016;
 constexpr u32 kSlowWindowsToLeave = 3;
 
-// The user time between calls under which a thread is boxed, in null system calls. The first is
-// where the sandbox costs about what the gate saves; see docs/run.md.
-constexpr u64 kGapForGain = 4;
-constexpr u64 kGapOnRequest = 400;
+// Where a box was asked for, gain or not: the user time between calls under which a thread enters.
+constexpr base::i64 kNullCallsPerGapOnRequest = 400;
 
 std::atomic<u64> longest_gap;  // in TSC ticks; 0 while nothing is watched
 
@@ -40,7 +39,7 @@ struct Pace {
 
 constinit thread_local Pace pace [[gnu::tls_model("initial-exec")]] = {};
 
-u64 ticks() { return __builtin_ia32_rdtsc(); }
+u64 ticks() { return base::HostProbe::cycles(); }
 
 // Such a child has its parent's TLS, where glibc keeps the parent's id, and the runtime its state.
 bool is_child_of_vfork() {
@@ -67,7 +66,8 @@ bool is_child_of_vfork() {
 template <class... Longs>
 [[gnu::noinline]] long timed_call(long (*wrapper)(Longs...), const char* name, Longs... arguments) {
   if (longest_gap.load(std::memory_order_relaxed) == 0) {
-    pace.resting = request().profiled ? jit::opaque(&take_sample)(name) : kRestWhileNative;
+    const long first = std::array{arguments...}[0];
+    pace.resting = request().profiled ? jit::opaque(&take_sample)(name, first) : kRestWhileNative;
     return wrapper(arguments...);
   }
   if (pace.returned_at != 0) pace.user_time += ticks() - pace.returned_at;
@@ -94,16 +94,26 @@ template <class Name, class... Longs>
   return reinterpret_cast<long (*)(Longs...)>(wrapper)(arguments...);
 }
 
+// Waits are rare among a busy loop's calls, so samples would say little of them.
+template <class Name, class... Longs>
+[[gnu::noinline]] long counted_wait(Longs... arguments) {
+  const long ready = watched<Name>(arguments...);
+  count_wait(static_cast<int>(ready));
+  return ready;
+}
+
+template <class Name, class... Longs>
+[[gnu::always_inline]] inline long watched_wait(Longs... arguments) {
+  return is_sampling ? counted_wait<Name>(arguments...) : watched<Name>(arguments...);
+}
+
 }  // namespace
 
 void watch_system_calls(bool only_for_gain) {
-  u64 null_call = ~u64{0};
-  for (int round = 0; round < 16; ++round) {
-    const u64 start = ticks();
-    jit::system_call(SYS_getppid);
-    null_call = std::min(null_call, ticks() - start);
-  }
-  longest_gap = std::max<u64>(null_call, 1) * (only_for_gain ? kGapForGain : kGapOnRequest);
+  const base::Host host = base::HostProbe().measure();
+  const base::i64 gap_ns = only_for_gain ? base::Prices::on(host).break_even_gap_ns()
+                                         : kNullCallsPerGapOnRequest * host.null_call_ns;
+  longest_gap = std::max<u64>(host.cycles_of(gap_ns), 1);
 }
 
 PRIVBOX_NAME(NameOfSyscall, syscall);
@@ -112,12 +122,18 @@ long watched_syscall(long number, long a, long b, long c, long d, long e, long f
   return watched<NameOfSyscall>(number, a, b, c, d, e, f);
 }
 
-#define PRIVBOX_WATCH(name)                                                          \
+#define PRIVBOX_WATCH_WITH(watcher, name)                                            \
   PRIVBOX_NAME(NameOf_##name, name);                                                 \
   PRIVBOX_EXPORT long watched_##name(long, long, long, long, long, long) asm(#name); \
   long watched_##name(long a, long b, long c, long d, long e, long f) {              \
-    return watched<NameOf_##name>(a, b, c, d, e, f);                                 \
+    return watcher<NameOf_##name>(a, b, c, d, e, f);                                 \
   }
+
+#define PRIVBOX_WATCH(name) PRIVBOX_WATCH_WITH(watched, name)
+
+PRIVBOX_WATCH_WITH(watched_wait, epoll_wait)
+PRIVBOX_WATCH_WITH(watched_wait, epoll_pwait)
+PRIVBOX_WATCH_WITH(watched_wait, epoll_pwait2)
 
 // clang-format off
 PRIVBOX_WATCH(read) PRIVBOX_WATCH(__read_chk) PRIVBOX_WATCH(readv) PRIVBOX_WATCH(pread)
@@ -127,7 +143,7 @@ PRIVBOX_WATCH(pwritev64) PRIVBOX_WATCH(recv) PRIVBOX_WATCH(__recv_chk) PRIVBOX_W
 PRIVBOX_WATCH(recvmsg) PRIVBOX_WATCH(recvmmsg) PRIVBOX_WATCH(send) PRIVBOX_WATCH(sendto)
 PRIVBOX_WATCH(sendmsg) PRIVBOX_WATCH(sendmmsg) PRIVBOX_WATCH(sendfile) PRIVBOX_WATCH(sendfile64)
 PRIVBOX_WATCH(splice) PRIVBOX_WATCH(accept) PRIVBOX_WATCH(accept4) PRIVBOX_WATCH(connect)
-PRIVBOX_WATCH(epoll_wait) PRIVBOX_WATCH(epoll_pwait) PRIVBOX_WATCH(epoll_ctl) PRIVBOX_WATCH(poll)
+PRIVBOX_WATCH(epoll_ctl) PRIVBOX_WATCH(poll)
 PRIVBOX_WATCH(ppoll) PRIVBOX_WATCH(select) PRIVBOX_WATCH(pselect) PRIVBOX_WATCH(open)
 PRIVBOX_WATCH(open64) PRIVBOX_WATCH(openat) PRIVBOX_WATCH(openat64) PRIVBOX_WATCH(lseek)
 PRIVBOX_WATCH(lseek64) PRIVBOX_WATCH(stat) PRIVBOX_WATCH(stat64) PRIVBOX_WATCH(lstat)

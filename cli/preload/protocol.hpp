@@ -11,8 +11,9 @@ inline constexpr const char* kHot = "hot";
 inline constexpr const char* kProfile = "profile";
 
 // With kProfile, the file that gets a line for each sample. It covers the thread's time since its
-// last one: "TID CALLS CPU_NS USER_NS WRAPPER", then "PATH ADDRESS" in hex for each frame, from the
-// wrapper's caller outwards.
+// last one: "TID CALLS CPU_NS USER_NS WAITS READY TRANSFER WRAPPER", then "PATH ADDRESS" in hex for
+// each frame, from the wrapper's caller outwards. WAITS are the epoll waits that returned events,
+// and READY those events. TRANSFER is 1 if the call reads or writes a non-blocking stream socket.
 inline constexpr const char* kSamplesVariable = "PRIVBOX_RUN_SAMPLES";
 
 // LD_PRELOAD holds our library, then a colon and the program's own value if it had one.

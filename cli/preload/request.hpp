@@ -40,9 +40,8 @@ struct Next {
 // From now on, boxes the threads that make many system calls.
 void watch_system_calls(bool only_for_gain);
 
-// For `privbox profile`. A sample returns how many calls are to pass before the next.
+// For `privbox profile`.
 void start_sampling();
-unsigned take_sample(const char* wrapper);
 
 }  // namespace privbox::preload
 

@@ -1,12 +1,16 @@
 // SPDX-License-Identifier: MIT
 // For `privbox profile`: now and then, a watched call notes its stack and its thread's clocks.
+#include "sampler.hpp"
+
 #include <dlfcn.h>
 #include <link.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <unwind.h>
 
 #include <cstdarg>
 #include <ctime>
+#include <string_view>
 
 #include "../../base/report_file.hpp"
 #include "protocol.hpp"
@@ -42,17 +46,35 @@ struct Interval {
   Clocks start;
   u64 calls;
   u64 calls_so_far;
+  u64 waits = 0;
+  u64 ready = 0;
 };
 
 constinit thread_local Interval interval [[gnu::tls_model("initial-exec")]] = {};
 
+// The calls that batching can group.
+bool is_stream_transfer(std::string_view wrapper, int fd) {
+  constexpr std::array kTransfers = {"read",       "__read_chk", "readv",   "recv",
+                                     "__recv_chk", "recvfrom",   "recvmsg", "write",
+                                     "writev",     "send",       "sendto",  "sendmsg"};
+  if (std::find(kTransfers.begin(), kTransfers.end(), wrapper) == kTransfers.end()) return false;
+  const i64 flags = base::system_call(SYS_fcntl, fd, F_GETFL);
+  if (flags < 0 || (flags & O_NONBLOCK) == 0) return false;
+  int type = 0;
+  socklen_t size = sizeof type;
+  base::system_call(SYS_getsockopt, fd, SOL_SOCKET, SO_TYPE, base::address_of(&type),
+                    base::address_of(&size));
+  return type == SOCK_STREAM;
+}
+
 // One for all threads, since their stacks may be small.
 class Line {
  public:
-  void begin(const char* wrapper, const Clocks& now) {
+  void begin(const char* wrapper, bool transfer, const Clocks& now) {
     size_ = 0;
-    add("%ld %lu %ld %ld %s", interval.thread, interval.calls, now.cpu_ns - interval.start.cpu_ns,
-        now.user_ns - interval.start.user_ns, wrapper);
+    add("%ld %lu %ld %ld %lu %lu %d %s", interval.thread, interval.calls,
+        now.cpu_ns - interval.start.cpu_ns, now.user_ns - interval.start.user_ns, interval.waits,
+        interval.ready, transfer ? 1 : 0, wrapper);
   }
 
   // False if there is no room for more.
@@ -99,11 +121,11 @@ _Unwind_Reason_Code add_frame(_Unwind_Context* frame, void* /*unused*/) {
   return line.add_frame(_Unwind_GetIP(frame) - 1) ? _URC_NO_REASON : _URC_END_OF_STACK;
 }
 
-bool write_sample(const char* wrapper) {
+bool write_sample(const char* wrapper, int fd) {
   const Clocks now = Clocks::now();
   const i64 pid = base::system_call(SYS_getpid);
   if (line_taken_in.exchange(pid) == pid) return false;
-  line.begin(wrapper, now);
+  line.begin(wrapper, is_stream_transfer(wrapper, fd), now);
   _Unwind_Backtrace(add_frame, nullptr);
   line.write_to(samples.descriptor());
   line_taken_in = 0;
@@ -113,18 +135,25 @@ bool write_sample(const char* wrapper) {
 }  // namespace
 
 void start_sampling() {
+  is_sampling = true;
   samples.open(kSamplesVariable, O_APPEND);
   base::system_call(SYS_readlink, base::address_of("/proc/self/exe"),
                     base::address_of(line.program.data()), line.program.size() - 1);
 }
 
-unsigned take_sample(const char* wrapper) {
+void count_wait(int ready) {
+  if (ready <= 0) return;
+  ++interval.waits;
+  interval.ready += ready;
+}
+
+unsigned take_sample(const char* wrapper, long first_argument) {
   if (!samples.is_open()) return kLastSpacing;
   const int saved_errno = errno;
   const i64 thread = base::system_call(SYS_gettid);
   if (thread != interval.thread) {
     interval = {thread, Clocks::now(), 0, 0};
-  } else if (write_sample(wrapper)) {
+  } else if (write_sample(wrapper, static_cast<int>(first_argument))) {
     interval = {thread, Clocks::now(), 0, interval.calls_so_far + interval.calls};
   }
   // At random, or a loop's rhythm could hide some of its calls.

@@ -27,6 +27,9 @@ class Threads {
     const uint64_t calls = fields.decimal();
     const uint64_t cpu_ns = fields.decimal();
     const uint64_t user_ns = fields.decimal();
+    const uint64_t waits = fields.decimal();
+    const uint64_t ready = fields.decimal();
+    const bool is_transfer = fields.decimal() != 0;
     std::string site(fields.word());
     Stack stack;
     while (!fields.empty()) {
@@ -40,6 +43,9 @@ class Threads {
     thread.totals.calls += calls;
     thread.totals.cpu_ns += cpu_ns;
     thread.totals.user_ns += user_ns;
+    thread.totals.waits += waits;
+    thread.totals.ready += ready;
+    thread.totals.transfers += is_transfer ? calls : 0;
     thread.totals.calls_by_site[site] += calls;
     thread.calls_by_stack[stack] += calls;
   }
@@ -82,6 +88,9 @@ std::vector<Loop> find_loops(const std::string& samples_path) {
     loop.calls += thread.totals.calls;
     loop.cpu_ns += thread.totals.cpu_ns;
     loop.user_ns += std::min(thread.totals.user_ns, thread.totals.cpu_ns);
+    loop.waits += thread.totals.waits;
+    loop.ready += thread.totals.ready;
+    loop.transfers += thread.totals.transfers;
     for (const auto& [site, calls] : thread.totals.calls_by_site) loop.calls_by_site[site] += calls;
   }
   std::vector<Loop> loops;

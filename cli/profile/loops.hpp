@@ -15,6 +15,9 @@ struct Loop {
   uint64_t calls = 0;
   uint64_t cpu_ns = 0;
   uint64_t user_ns = 0;
+  uint64_t waits = 0;      // with epoll, that returned events
+  uint64_t ready = 0;      // those events
+  uint64_t transfers = 0;  // the calls that read or wrote a non-blocking stream socket
   std::map<std::string, uint64_t> calls_by_site;
 };
 

@@ -4,6 +4,7 @@
 #include <iomanip>
 
 #include "../text.hpp"
+#include "gains.hpp"
 
 namespace privbox::cli {
 namespace {
@@ -24,7 +25,7 @@ void print_sites(std::ostream& out, const Loop& loop) {
   }
 }
 
-void print_loop(std::ostream& out, const Loop& loop, const Machine& machine) {
+void print_loop(std::ostream& out, const Loop& loop, const base::Host& host) {
   out << '\n' << (loop.stack.empty() ? "(no common function)" : loop.stack.back()) << '\n';
   for (std::size_t up = 1; up <= kCallers && up < loop.stack.size(); ++up) {
     out << "    under " << loop.stack[loop.stack.size() - 1 - up] << '\n';
@@ -34,28 +35,23 @@ void print_loop(std::ostream& out, const Loop& loop, const Machine& machine) {
   out << "  measured: " << loop.calls << " system calls in " << counted(loop.threads, "thread")
       << ", " << cpu_ns << " ns of CPU each, " << user_ns << " ns of it user time\n";
   print_sites(out, loop);
-  const double here = machine.speedup(cpu_ns, user_ns, machine.crossing_ns);
-  const double slow = machine.speedup(cpu_ns, user_ns, kSlowCrossingNs);
-  out << "  projected: " << std::showpos << std::setprecision(1) << 100 * (here - 1)
-      << "% on this CPU, " << 100 * (slow - 1) << std::noshowpos << std::setprecision(0)
-      << "% with a crossing of " << kSlowCrossingNs << " ns\n"
-      << (here > 1 ? "  Boxing would gain here.\n" : "  Boxing would not gain here.\n");
+  print_boxing_gain(out, loop, host);
+  print_batching_gain(out, loop, host);
 }
 
 }  // namespace
 
-void print_profile(std::ostream& out, const std::vector<Loop>& loops, const Machine& machine) {
-  out << std::fixed << std::setprecision(0) << "A crossing costs " << machine.crossing_ns
-      << " ns here (measured), and the gate " << machine.gate_ns() << " ns at "
-      << 1000 * machine.ghz << " MHz (projected).\nThe sandbox is taken to add "
-      << 100 * kSandboxCost << "% to user time.\n";
+void print_profile(std::ostream& out, const std::vector<Loop>& loops, const base::Host& host) {
+  out << std::fixed << std::setprecision(0);
+  print_prices(out, host);
   std::size_t shown = 0;
   for (const Loop& loop : loops) {
-    if (loop.calls >= kFewestCalls && ++shown <= kLoops) print_loop(out, loop, machine);
+    if (loop.calls >= kFewestCalls && ++shown <= kLoops) print_loop(out, loop, host);
   }
   if (shown > kLoops) out << "\nand " << counted(shown - kLoops, "smaller loop") << '\n';
   if (shown == 0) {
-    out << "\nNo loop made " << kFewestCalls << " system calls, so there is nothing to gain.\n"
+    out << "\nNo loop made " << kFewestCalls
+        << " system calls, so there is nothing to gain, by boxing or by batching.\n"
         << "Calls that glibc makes by itself, as stdio does, are not seen.\n";
   }
 }

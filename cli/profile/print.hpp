@@ -3,11 +3,11 @@
 
 #include <ostream>
 
+#include "../../base/host.hpp"
 #include "loops.hpp"
-#include "projection.hpp"
 
 namespace privbox::cli {
 
-void print_profile(std::ostream& out, const std::vector<Loop>& loops, const Machine& machine);
+void print_profile(std::ostream& out, const std::vector<Loop>& loops, const base::Host& host);
 
 }  // namespace privbox::cli

@@ -6,31 +6,16 @@
 #include <algorithm>
 #include <span>
 
+#include "../../base/prices.hpp"
 #include "../base/context.hpp"
 #include "clock.hpp"
-#include "kernel.hpp"
 
 namespace privbox::jit {
 
-// In ns on this machine. docs/performance.md says where the constants come from.
-struct Prices {
-  i64 saving = 0;  // of a call through the gate
-  i64 entry = 0;   // into the box and out again
-
-  static i64 of_ticks(i64 ticks) { return ticks * 3 / 2; }
-
-  static Prices measure() {
-    constexpr i64 kGate = 130;
-    constexpr int kCalls = 16;
-    i64 crossing = INT64_MAX;
-    for (int batch = 0; batch < 4; ++batch) {
-      const i64 start = nanoseconds(CLOCK_MONOTONIC);
-      for (int call = 0; call < kCalls; ++call) kernel::call(ARCH_PRIVBOX_VERSION, nullptr);
-      crossing = std::min(crossing, (nanoseconds(CLOCK_MONOTONIC) - start) / kCalls);
-    }
-    return {std::max(crossing - kGate, crossing / 3), 3 * crossing};
-  }
-};
+// A seccomp filter must allow getpid at start-up already, and may forbid getppid.
+inline Prices measure_prices() {
+  return Prices::on(HostProbe{.null_call = SYS_getpid, .clock_ns = nanoseconds}.measure());
+}
 
 struct Account {
   u64 site = 0;  // the code that enters the box for this function
@@ -56,7 +41,7 @@ class Ledger {
       return false;
     }
     account.rests_until = 0;
-    book(0, prices.entry);
+    book(0, prices.entry_ns());
     return !must_rest(prices);
   }
 
@@ -92,9 +77,9 @@ class Ledger {
 
   bool settle(const Prices& prices) {
     const u32 ticks = std::exchange(ticks_given_, context.ticks_left) - context.ticks_left;
-    const i64 saved = std::exchange(context.recent_calls, 0) * prices.saving;
-    book(saved, Prices::of_ticks(ticks));
-    return saved >= Prices::of_ticks(ticks);
+    const i64 saved = std::exchange(context.recent_calls, 0) * prices.saving_ns();
+    book(saved, Prices::ticks_ns(ticks));
+    return saved >= Prices::ticks_ns(ticks);
   }
 
   void book(i64 saved, i64 spent) {
@@ -106,7 +91,7 @@ class Ledger {
 
   bool must_rest(const Prices& prices) {
     Account& account = accounts_[current_];
-    const i64 max_debt = std::max(kMaxDebt, kFreeEntries * prices.entry);
+    const i64 max_debt = std::max(kMaxDebt, kFreeEntries * prices.entry_ns());
     account.balance = std::min(account.balance, kCreditOverDebt * max_debt);
     if (account.balance >= -max_debt) return false;
     ++account.rests;

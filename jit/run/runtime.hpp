@@ -220,7 +220,7 @@ class Runtime {
 
   Own* own_ = new (PagePool::take(kPage)) Own{};
   Tuning tuning_ = requested_tuning();
-  std::optional<Prices> prices_ = tuning_.weighs ? std::optional(Prices::measure()) : std::nullopt;
+  std::optional<Prices> prices_ = tuning_.weighs ? std::optional(measure_prices()) : std::nullopt;
   Box* box_ = nullptr;
   Threads threads_;
   SideExits exits_{&own_->generation, prices_};

@@ -76,15 +76,24 @@ class ProjectionTest(unittest.TestCase):
     def test_with_the_inputs_of_the_paper(self):
         # Redis serves 200,000 requests a second with two calls each. A call takes 900 cycles at
         # 2.6 GHz, and the gate is 2.2 times faster. The paper measured gains of 7.6% to 11%.
-        crossing = 900 / 2.6
+        crossing = round(900 / 2.6)
         machine = projection.Machine(crossing, crossing / 2.2)
         stock, boxed = projection.Side(5000, 2), projection.Side(5000, 2, gate_calls=2)
-        self.assertAlmostEqual(projection.speedup(stock, boxed, machine, crossing), 1.0817, 4)
+        self.assertAlmostEqual(projection.speedup(stock, boxed, machine, crossing), 1.082, 3)
 
     def test_charges_the_gate_the_sandbox_and_the_crossings_left(self):
         machine = projection.Machine(crossing_ns=200, gate_ns=100)
         self.assertEqual(projection.Side(5000, 3).time_ns(machine, 1000), 7400)
         self.assertEqual(projection.Side(5300, 3, gate_calls=2).time_ns(machine, 1000), 5900)
+
+    def test_boxing_a_native_side_adds_the_sandbox_and_gates_its_calls(self):
+        self.assertEqual(projection.Side(5000, 2).boxed(1000), projection.Side(5060, 2, 2))
+
+    def test_the_gate_is_cheaper_than_a_null_call_here(self):
+        machine = projection.this_machine()
+        self.assertLess(0, machine.gate_ns)
+        self.assertLess(machine.gate_ns, machine.crossing_ns)
+        self.assertLess(projection.gate_ns(170, 2.6, 1000), projection.gate_ns(270, 2.6, 1000))
 
     def test_a_slower_parallel_stage_hides_the_gain(self):
         machine = projection.Machine(crossing_ns=200, gate_ns=100)

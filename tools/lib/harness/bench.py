@@ -56,11 +56,10 @@ class Plan:
 
 
 def project(measured: Results, emulated: Results, ghz: float) -> dict[str, Any]:
-    machine = projection.Machine(
-        crossing_ns=measured["getppid"]["stock"]["cpu_ns"],
-        gate_ns=projection.gate_ns(emulated["getppid"]["boxed"]["cpu_ns"], ghz),
-    )
-    crossings = {"this CPU": machine.crossing_ns, "1,000 ns": 1000.0}
+    null_call_ns = measured["getppid"]["stock"]["cpu_ns"]
+    gate_ns = projection.gate_ns(emulated["getppid"]["boxed"]["cpu_ns"], ghz, null_call_ns)
+    machine = projection.Machine(null_call_ns, gate_ns)
+    crossings = {"this CPU": machine.crossing_ns, "1,000 ns": projection.slow_crossing_ns()}
     speedups: dict[str, dict[str, dict[str, float]]] = {}
     for workload, times in measured.items():
         if workload == "known_loop":

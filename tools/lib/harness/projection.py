@@ -1,22 +1,19 @@
 # SPDX-License-Identifier: MIT
 """Projects the gain of boxing from what a stock kernel and an emulator can measure.
 
-docs/performance.md explains the formula and what it leaves out.
+The constants and formulas are those of base/prices.hpp, which privbox-prices answers for.
+docs/performance.md explains them and what they leave out.
 """
 
 import dataclasses
+import functools
+from typing import Any
 
-# What an instruction count prices at one, and a CPU does not: {name: (count, assumed cycles)}.
-# The path has no CR3 write, no MSR write and no serializing instruction.
-SLOW_ON_GATE_PATH = {
-    "pushfq": (1, 5),
-    "popfq": (1, 40),
-    "cli": (2, 10),
-    "sti": (1, 10),
-    "clac": (1, 30),
-    "cld": (1, 5),
-    "indirect call": (1, 30),
-}
+from .common import built, json_output
+
+
+def _ask(question: str, *numbers: float) -> Any:
+    return json_output([built("bin/privbox-prices"), question, *map(str, numbers)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,20 +32,39 @@ class Side:
 
     def time_ns(self, machine: Machine, crossing_ns: float) -> float:
         """The time where a crossing costs crossing_ns, and the gate is real."""
-        work = self.cpu_ns - self.system_calls * machine.crossing_ns
-        crossings = self.system_calls - self.gate_calls
-        return work + crossings * crossing_ns + self.gate_calls * machine.gate_ns
+        projection = (*dataclasses.astuple(machine), crossing_ns)
+        return float(_ask("time", *projection, *dataclasses.astuple(self)))
+
+    def boxed(self, user_ns: float) -> "Side":
+        """A side that was measured natively, with the sandbox's cost and every call gated."""
+        return Side(*_ask("boxed", *dataclasses.astuple(self), user_ns))
 
 
-def gate_ns(instructions: float, ghz: float) -> float:
-    """One instruction a cycle, and the slow ones at their prices."""
-    slow_cycles = sum(count * cycles for count, cycles in SLOW_ON_GATE_PATH.values())
-    return (instructions + slow_cycles) / ghz
+@functools.cache
+def _host() -> Any:
+    return _ask("host")
+
+
+def this_machine() -> Machine:
+    """Measured at the first call, which should be made while the machine is idle."""
+    return Machine(_host()["null_call_ns"], _host()["gate_ns"])
+
+
+def slow_crossing_ns() -> float:
+    """The null system call of a CPU that needs PTI."""
+    return float(_host()["slow_null_call_ns"])
+
+
+def gate_ns(instructions: float, ghz: float, crossing_ns: float | None = None) -> float:
+    """The gate on this kernel, from a count of its instructions and this machine's null call."""
+    null_call_ns = this_machine().crossing_ns if crossing_ns is None else crossing_ns
+    return float(_ask("gate", null_call_ns, 1000 * ghz, instructions))
 
 
 def speedup(
     stock: Side, other: Side, machine: Machine, crossing_ns: float, floor_ns: float = 0
 ) -> float:
     """Throughput over stock's. The floor is the time of a stage that runs in parallel."""
-    before, after = (max(side.time_ns(machine, crossing_ns), floor_ns) for side in (stock, other))
-    return before / after
+    projection = (*dataclasses.astuple(machine), crossing_ns)
+    sides = (*dataclasses.astuple(stock), *dataclasses.astuple(other))
+    return float(_ask("speedup", *projection, *sides, floor_ns))

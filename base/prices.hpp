@@ -1,0 +1,87 @@
+// SPDX-License-Identifier: MIT
+// The price model: what a box saves and what it costs. Mode `auto`, `privbox run`, `profile`,
+// `doctor` and the benchmarks all decide by it, and batch_prices.hpp extends it to batching.
+// docs/performance.md has the measurements.
+#pragma once
+
+#include "host.hpp"
+
+namespace privbox::base {
+
+// Emulated: a getppid through the gate, from translated code.
+inline constexpr i64 kGateInstructions = 170;
+// Assumed, for what a count prices at one cycle and a CPU does not: pushfq 5, popfq 40, two cli
+// and a sti 10 each, clac 30, cld 5, and the indirect call into the kernel 30.
+inline constexpr i64 kGateSlowCycles = 140;
+// Of a null call. A CPU that crosses quickly runs more than an instruction a cycle in the gate too,
+// where it has 0.59 to 0.64 of a plain call's instructions (emulated).
+inline constexpr i64 kMostGatePercent = 66;
+// Of a null call under safe RET. A gated getppid takes eight return thunks and a retpoline, at 6 to
+// 11 ns each on a Zen 3 whose null call takes 355 to 380 ns (measured). As a share it follows the
+// machine and its load. The untraining and the buffer clearing belong to the crossing.
+inline constexpr i64 kThunksPercent = 25;
+// Of user time. Measured: 3 on memcached and 6 on Redis.
+inline constexpr i64 kSandboxPercent = 6;
+// Assumed: what the guards and the counting add to a function call or a turn of a loop, in code
+// that is not optimised yet. Mode `auto` counts these ticks, as it cannot read user time.
+inline constexpr i64 kTickPicoseconds = 1500;
+// Assumed: entering the box and leaving it are two crossings, and the kernel's checks.
+inline constexpr i64 kNullCallsPerEntry = 3;
+// The null call of a CPU that needs PTI, for which each projection is given as well.
+inline constexpr i64 kSlowNullCallNs = 1000;
+
+// What the kernel's return thunks add to any call, whether or not it crosses.
+constexpr i64 thunks_ns(const Host& host) {
+  return host.safe_ret ? host.null_call_ns * kThunksPercent / 100 : 0;
+}
+
+// In integers, since the runtime must not raise the program's floating-point flags.
+struct Prices {
+  i64 null_call_ns = 0;
+  i64 gate_ns = 0;  // the same call through the gate
+
+  static constexpr Prices on(const Host& host, i64 gate_instructions = kGateInstructions) {
+    const i64 most_ns = (host.null_call_ns - thunks_ns(host)) * kMostGatePercent / 100;
+    const i64 path_ns = std::min(host.ns_of(gate_instructions + kGateSlowCycles), most_ns);
+    return {host.null_call_ns, path_ns + thunks_ns(host)};
+  }
+
+  constexpr i64 saving_ns() const { return null_call_ns - gate_ns; }
+  constexpr i64 entry_ns() const { return kNullCallsPerEntry * null_call_ns; }
+  static constexpr i64 ticks_ns(i64 ticks) { return ticks * kTickPicoseconds / 1000; }
+
+  // The user time between two calls at which the sandbox costs what the gate saves.
+  constexpr i64 break_even_gap_ns() const { return saving_ns() * 100 / kSandboxPercent; }
+};
+
+// Some work as it was measured on a stock kernel, where each of its calls crossed.
+struct Work {
+  double cpu_ns = 0;
+  double calls = 0;
+  double gate_calls = 0;  // those of them that would go through the gate
+
+  // For work that was measured without the sandbox.
+  constexpr Work boxed(double user_ns) const {
+    return {cpu_ns + user_ns * kSandboxPercent / 100, calls, calls};
+  }
+};
+
+// Carries work to a machine like the one that it was measured on, but with a real gate and with a
+// null call of `null_call_ns`.
+struct Projection {
+  Prices measured;
+  double null_call_ns = static_cast<double>(measured.null_call_ns);
+
+  constexpr double time_ns(const Work& work) const {
+    const double rest_ns = std::max(work.cpu_ns - work.calls * measured.null_call_ns, 0.0);
+    const double crossings = work.calls - work.gate_calls;
+    return rest_ns + crossings * null_call_ns + work.gate_calls * measured.gate_ns;
+  }
+
+  // The throughput of `after` over that of `before`. The floor is a stage that runs in parallel.
+  constexpr double speedup(const Work& before, const Work& after, double floor_ns = 0) const {
+    return std::max(time_ns(before), floor_ns) / std::max(time_ns(after), floor_ns);
+  }
+};
+
+}  // namespace privbox::base

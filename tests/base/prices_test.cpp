@@ -1,0 +1,132 @@
+// SPDX-License-Identifier: MIT
+// The price model, on machines that are made up.
+#include <gtest/gtest.h>
+
+#include <cfenv>
+#include <fstream>
+
+#include "../../base/batch_prices.hpp"
+
+namespace privbox::base {
+namespace {
+
+constexpr Host kRecent{.null_call_ns = 215, .mhz = 2600};
+constexpr Host kWithPti{.null_call_ns = 1000, .mhz = 2600};
+constexpr Host kWithSafeRet{.null_call_ns = 680, .mhz = 2600, .safe_ret = true};
+
+TEST(Prices, TheGateDoesNotPayForACrossing) {
+  EXPECT_EQ(Prices::on(kRecent).gate_ns, 119);
+  EXPECT_EQ(Prices::on(kWithPti).gate_ns, 119);
+  EXPECT_EQ(Prices::on(kWithPti).saving_ns(), 881);
+}
+
+TEST(Prices, TheGateStillPaysTheReturnThunks) {
+  EXPECT_EQ(Prices::on(kWithSafeRet).gate_ns, 119 + 170);
+}
+
+TEST(Prices, AFastCpuSavesAPartOfItsNullCall) {
+  for (const bool safe_ret : {false, true}) {
+    const Prices prices = Prices::on({.null_call_ns = 60, .mhz = 2600, .safe_ret = safe_ret});
+    EXPECT_GT(prices.saving_ns(), 0);
+    EXPECT_LT(prices.saving_ns(), 30);
+  }
+}
+
+TEST(Prices, RunEntersTheBoxWhereTheProjectionGains) {
+  for (const Host& host : {kRecent, kWithPti, kWithSafeRet}) {
+    const Prices prices = Prices::on(host);
+    const auto speedup = [&](double gap_ns) {
+      const Work work{gap_ns + 2000, 1};
+      return Projection{prices}.speedup(work, work.boxed(gap_ns));
+    };
+    EXPECT_GT(speedup(0.99 * prices.break_even_gap_ns()), 1);
+    EXPECT_LT(speedup(1.01 * prices.break_even_gap_ns()), 1);
+  }
+}
+
+TEST(Prices, TheTypicalServerGainsWhatTheManualSays) {
+  const LoopWork request = LoopWork::typical_request(kRecent);
+  const Work boxed = request.work.boxed(request.user_ns);
+  const Projection slow{Prices::on(kRecent), kSlowNullCallNs};
+  EXPECT_NEAR(Projection{Prices::on(kRecent)}.speedup(request.work, boxed), 1.02, 0.005);
+  EXPECT_NEAR(slow.speedup(request.work, boxed), 1.25, 0.01);
+}
+
+TEST(Host, ReadsEachOfLinuxsWordsForSafeRet) {
+  for (const char* state : {"Mitigation: Safe RET\n", "Mitigation: safe RET, no microcode",
+                            "Vulnerable: Safe RET, no microcode"}) {
+    EXPECT_TRUE(names_safe_ret(state)) << state;
+  }
+  for (const char* state :
+       {"Vulnerable: Microcode, no safe RET", "Mitigation: IBPB", "Not affected", ""}) {
+    EXPECT_FALSE(names_safe_ret(state)) << state;
+  }
+}
+
+TEST(Host, IsMeasuredWithoutTouchingTheProgramsState) {
+  std::string state;
+  std::getline(std::ifstream("/sys/devices/system/cpu/vulnerabilities/spec_rstack_overflow"),
+               state);
+  std::feclearexcept(FE_ALL_EXCEPT);
+  errno = EDOM;
+  const Host host = HostProbe().measure();
+  const i64 gap_ns = Prices::on(host).break_even_gap_ns();
+  EXPECT_EQ(std::fetestexcept(FE_ALL_EXCEPT), 0);
+  EXPECT_EQ(errno, EDOM);
+  EXPECT_GT(gap_ns, 0);
+  EXPECT_EQ(host.safe_ret, names_safe_ret(state));
+}
+
+TEST(Host, AClockThatStandsStillDividesNothingByZero) {
+  const Host host = HostProbe{.clock_ns = [](clockid_t) { return i64{1}; }}.measure();
+  EXPECT_GE(Prices::on(host).saving_ns(), 0);
+}
+
+BatchSpeedups batched(const Host& host, const LoopWork& loop) {
+  return project_batching(host, loop, host.null_call_ns);
+}
+
+TEST(Batching, CallsGiveTheRegroupingAndTheOthersMore) {
+  for (const Host& host : {kRecent, kWithPti, kWithSafeRet}) {
+    const BatchSpeedups speedups = batched(host, LoopWork::typical_request(host));
+    EXPECT_NEAR(speedups.calls, kRegroupingSpeedup, 1e-9);
+    EXPECT_GT(speedups.uring, speedups.calls);
+    EXPECT_GT(speedups.boxed_calls, speedups.calls);
+  }
+}
+
+TEST(Batching, GrowsWithTheGroupFromNothing) {
+  LoopWork loop = LoopWork::typical_request(kRecent);
+  const double typical = batched(kRecent, loop).uring;
+  loop.ready_per_wait = 2;
+  EXPECT_GT(batched(kRecent, loop).uring, 1);
+  EXPECT_LT(batched(kRecent, loop).uring, typical);
+  loop.ready_per_wait = 1;
+  EXPECT_EQ(batched(kRecent, loop).uring, 1);
+  EXPECT_EQ(batched(kRecent, loop).calls, 1);
+}
+
+TEST(Batching, SavesNothingOfComputing) {
+  LoopWork loop = LoopWork::typical_request(kRecent);
+  loop.user_ns += 1e6;
+  loop.work.cpu_ns += 1e6;
+  EXPECT_NEAR(batched(kRecent, loop).uring, 1, 0.002);
+  EXPECT_LT(batched(kRecent, loop).boxed_calls, 1);
+}
+
+TEST(Batching, RegroupingSavesNoMoreThanTheKernelsWork) {
+  const LoopWork loop{{.cpu_ns = 530, .calls = 2}, 100, 2, 50};
+  EXPECT_EQ(batched(kRecent, loop).calls, 1);
+}
+
+TEST(Batching, ADearCrossingFavoursWhatAvoidsIt) {
+  const LoopWork loop = LoopWork::typical_request(kRecent);
+  const BatchSpeedups here = batched(kRecent, loop);
+  const BatchSpeedups slow = project_batching(kRecent, loop, kSlowNullCallNs);
+  EXPECT_GT(slow.uring, here.uring);
+  EXPECT_GT(slow.boxed_calls, here.boxed_calls);
+  EXPECT_LT(slow.calls, here.calls);
+}
+
+}  // namespace
+}  // namespace privbox::base
