@@ -39,6 +39,18 @@ target_compile_definitions(privbox_compiled INTERFACE PRIVBOX_COMPILED)
 target_link_libraries(privbox_compiled INTERFACE privbox_c)
 set_target_properties(privbox_compiled PROPERTIES EXPORT_NAME compiled)
 
+# The batching loop, for C++ and for C. A program that never calls it takes none of it from the
+# archive, and so needs no liburing.
+if(TARGET privbox::uring)
+  target_sources(privbox_c PRIVATE batch/privbox_batch.cpp)
+  target_include_directories(privbox_c SYSTEM PRIVATE ${PRIVBOX_uring_INCLUDE})
+  add_library(privbox_batch INTERFACE)
+  add_library(privbox::batch ALIAS privbox_batch)
+  target_include_directories(privbox_batch INTERFACE ${headers})
+  target_link_libraries(privbox_batch INTERFACE privbox::uring)
+  set_target_properties(privbox_batch PROPERTIES EXPORT_NAME batch)
+endif()
+
 add_subdirectory(vault)
 
 if(NOT PROJECT_IS_TOP_LEVEL)

@@ -28,3 +28,13 @@ privbox_require(asmjit asmjit/x86.h asmjit libasmjit-dev)
 privbox_require(Zydis Zydis/Zydis.h Zydis libzydis-dev)
 privbox_require_header(Zycore Zycore/Types.h libzycore-dev)
 privbox_require(Boost.Context boost/context/stack_context.hpp boost_context libboost-context-dev)
+
+# Only a program that batches links it.
+find_path(PRIVBOX_uring_INCLUDE liburing.h)
+find_library(PRIVBOX_uring_LIBRARY uring)
+if(PRIVBOX_uring_INCLUDE AND PRIVBOX_uring_LIBRARY AND NOT TARGET privbox::uring)
+  add_library(privbox::uring UNKNOWN IMPORTED GLOBAL)
+  set_target_properties(privbox::uring PROPERTIES
+    IMPORTED_LOCATION ${PRIVBOX_uring_LIBRARY}
+    INTERFACE_INCLUDE_DIRECTORIES ${PRIVBOX_uring_INCLUDE})
+endif()

@@ -4,9 +4,10 @@ include(CMakePackageConfigHelpers)
 
 set(package_directory ${CMAKE_INSTALL_LIBDIR}/cmake/privbox)
 
-install(DIRECTORY include base jit domain DESTINATION ${PRIVBOX_INSTALL_TREE} PATTERN *.cpp EXCLUDE)
+install(DIRECTORY include base batch jit domain DESTINATION ${PRIVBOX_INSTALL_TREE}
+  PATTERN *.cpp EXCLUDE)
 install(DIRECTORY kernel/abi kernel/verifier DESTINATION ${PRIVBOX_INSTALL_TREE}/kernel)
-install(TARGETS privbox privbox_c privbox_compiled EXPORT privbox)
+install(TARGETS privbox privbox_c privbox_compiled privbox_batch EXPORT privbox)
 install(TARGETS privbox_vault privbox_vault_runtime privbox_vault_translator EXPORT privbox
   RUNTIME DESTINATION ${CMAKE_INSTALL_LIBDIR}/privbox)
 install(FILES cmake/vault.cmake DESTINATION ${package_directory})
@@ -41,6 +42,7 @@ set(CPACK_DEBIAN_PACKAGE_DESCRIPTION
 natively on a kernel without the Privbox patch.")
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION libdevel)
-set(CPACK_DEBIAN_PACKAGE_DEPENDS "libasmjit-dev, libboost-context-dev, libzycore-dev, libzydis-dev")
+set(CPACK_DEBIAN_PACKAGE_DEPENDS
+  "libasmjit-dev, libboost-context-dev, liburing-dev, libzycore-dev, libzydis-dev")
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 include(CPack)

@@ -1,0 +1,194 @@
+// SPDX-License-Identifier: MIT
+// One thread's turn: send what is held, wait, read the ready sockets ahead, hold the replies.
+#pragma once
+
+#include <chrono>
+#include <mutex>
+
+#include "../base/lock.hpp"
+#include "back_end.hpp"
+#include "requests.hpp"
+
+namespace privbox::batch::core {
+
+struct ThisThread {
+  Loop* loop;
+  Relaxed<u32> locks;             // not 0 in a handler that interrupted the core
+  Relaxed<u64> deferred_signals;  // blocked until the last lock is given up
+};
+
+constinit inline thread_local ThisThread this_thread [[gnu::tls_model("initial-exec")]] = {};
+
+// Once set, no turn is batched again.
+constinit inline std::atomic<bool> has_stopped;
+
+// Any thread may lock a loop and finish its work on a socket, so loops are reused and never freed.
+class Loop {
+ public:
+  explicit Loop(u32 least) : least_(least) {}
+
+  void lock() {
+    this_thread.locks = this_thread.locks + 1;
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    lock_.lock();
+  }
+
+  void unlock() {
+    lock_.unlock();
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    this_thread.locks = this_thread.locks - 1;
+    if (const u64 signals = this_thread.deferred_signals; signals != 0 && this_thread.locks == 0) {
+      this_thread.deferred_signals = 0;
+      system_call(SYS_rt_sigprocmask, SIG_UNBLOCK, address_of(&signals), 0, sizeof signals);
+    }
+  }
+
+  // These two take the lock. `block(most, timeout)` is epoll_wait into `events`.
+  template <class Block>
+  int wait(int epoll, std::span<epoll_event> events, int timeout, Block block) {
+    const auto [owed, has_backlog] = end_turn(epoll);
+    // When not all fit, the kernel's events and ours take turns.
+    int most = static_cast<int>(events.size());
+    if (owed < most || (++crowded_waits_ & 1) != 0) most -= std::min(owed, most);
+    int count = 0;
+    if (most != 0) {
+      count = block_while_sending(owed != 0 ? 0 : timeout, has_backlog,
+                                  [&](int slice) { return block(most, slice); });
+    }
+    return count < 0 ? count : begin_turn(epoll, events, count);
+  }
+
+  template <class Block>
+  int block_while_sending(int timeout, bool has_backlog, Block block) {
+    constexpr int kRetryMs = 10;
+    while (has_backlog && (timeout < 0 || timeout > kRetryMs)) {
+      const auto start = std::chrono::steady_clock::now();
+      if (const int count = block(kRetryMs); count != 0) return count;
+      const std::scoped_lock locked(*this);
+      replies_.retry_backlog();
+      has_backlog = replies_.has_backlog();
+      const auto spent = std::chrono::steady_clock::now() - start;
+      if (timeout > 0) timeout -= std::min<i64>(timeout, spent / std::chrono::milliseconds(1));
+    }
+    return block(timeout);
+  }
+
+  // The rest need the lock.
+
+  bool hold(int fd, Socket& socket, Parts parts, u64 size) {
+    send_if_overdue();
+    if (!holds_ || !socket.is_worth_batching(fd, is_eager()) || !socket.claim(this)) return false;
+    if (!replies_.has_place_for(socket, size)) {
+      send();
+      if (!socket.claim(this)) return false;
+    }
+    if (socket.kind != Socket::Kind::stream || !replies_.has_place_for(socket, size) ||
+        !Replies::has_credit(fd, socket, size)) {
+      socket.release_if_empty();
+      return false;
+    }
+    if (replies_.empty()) held_since_ = __builtin_ia32_rdtsc();
+    replies_.hold(fd, socket, parts);
+    socket.spend(size);
+    count_call();
+    return true;
+  }
+
+  i64 take(Socket& socket, void* data, u64 size, int flags) {
+    count_call();
+    const i64 result = requests_.take(socket, static_cast<char*>(data), size, flags);
+    send_if_overdue();
+    return result;
+  }
+
+  void send() {
+    if (!replies_.empty()) replies_.send_held(transfers());
+  }
+
+  // A thread that computes or blocks between its calls gains nothing, and its clients wait.
+  void send_if_overdue() {
+    if (replies_.empty() || __builtin_ia32_rdtsc() - held_since_ < kOverdueTicks) return;
+    debt_ += kDebtForDelay;
+    holds_ = holds_ && is_eager();
+    send();
+  }
+
+  // Until the next wait.
+  void stop_holding() {
+    holds_ = false;
+    send();
+  }
+
+  // Afterwards the kernel has all that was written, but for a shortage of its memory.
+  bool flush() {
+    send();
+    replies_.for_each_with_backlog([this](Socket& socket) { replies_.force(socket); });
+    return !replies_.has_backlog();
+  }
+
+  void deliver_all() {
+    stop_holding();
+    replies_.for_each_with_backlog([this](Socket& socket) { replies_.deliver(socket); });
+  }
+
+  Replies& replies() { return replies_; }
+  Requests& requests() { return requests_; }
+  BackEnd& back_end() { return back_end_; }
+  bool holds() const { return holds_; }
+
+  Relaxed<u64> batched_calls;
+  Relaxed<bool> needs_back_end;
+  std::atomic<bool> is_in_use = true;
+  Loop* next = nullptr;
+
+ private:
+  // About a millisecond. After a few delays in a row, only one turn in sixteen holds replies.
+  static constexpr u64 kOverdueTicks = 2'500'000;
+  static constexpr u32 kDebtForDelay = 16;
+  static constexpr u32 kMostDebt = 64;
+
+  struct Transfers {
+    void operator()(Direction direction, std::span<Transfer> group) const {
+      if (this_thread.loop != loop) return transfer_by_calls(direction, group);
+      loop->back_end_.transfer(direction, group, loop->is_eager());
+    }
+    Loop* loop;
+  };
+
+  Transfers transfers() { return {this}; }
+
+  bool is_eager() const { return least_ == 1; }
+
+  void count_call() { batched_calls = batched_calls + 1; }
+
+  std::pair<int, bool> end_turn(int epoll) {
+    const std::scoped_lock locked(*this);
+    replies_.retry_backlog();
+    send_if_overdue();
+    stop_holding();
+    return {requests_.end_turn(epoll), replies_.has_backlog()};
+  }
+
+  int begin_turn(int epoll, std::span<epoll_event> events, int count) {
+    const std::scoped_lock locked(*this);
+    count = requests_.add_events(epoll, events, count);
+    if (std::cmp_less(count, least_) || has_stopped) return count;
+    debt_ -= std::min<u32>(debt_, 1);
+    holds_ = debt_ < kMostDebt || is_eager();
+    requests_.read_ahead(events.first(count), is_eager(), transfers());
+    return count;
+  }
+
+  Lock lock_;
+  u32 least_;
+  bool holds_ = false;
+  u32 debt_ = 0;
+  u32 crowded_waits_ = 0;
+  u64 held_since_ = 0;
+  BackEnd back_end_;
+  Replies replies_{buffers_};
+  Requests requests_{this, buffers_};
+  Buffers buffers_;
+};
+
+}  // namespace privbox::batch::core
