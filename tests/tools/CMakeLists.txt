@@ -22,13 +22,29 @@ foreach(script IN LISTS scripts)
   endif()
 endforeach()
 
+if(TARGET bench_load)
+  add_executable(bench_statistics_test bench_statistics_test.cpp)
+  target_link_libraries(bench_statistics_test PRIVATE bench_load GTest::gtest_main)
+  add_test(NAME tools.bench_statistics COMMAND bench_statistics_test)
+endif()
+
+function(privbox_suite_test server mode batch)
+  set(name suite.${server}.${mode}.${batch})
+  privbox_python_test(${name} -m harness.suite ${server} --quick --mode ${mode} --batch ${batch})
+  # They run several units at once, and some of their tests depend on timing.
+  set_tests_properties(${name} PROPERTIES PROCESSORS 2)
+  if(mode STREQUAL kernel)
+    set_tests_properties(${name} PROPERTIES LABELS guest)
+  endif()
+endfunction()
+
 if(PRIVBOX_SERVERS)
   foreach(server IN ITEMS memcached redis)
-    foreach(mode IN ITEMS user kernel)
-      privbox_python_test(suite.${server}.${mode} -m harness.suite ${server} --quick --mode ${mode})
-      # They run several units at once, and some of their tests depend on timing.
-      set_tests_properties(suite.${server}.${mode} PROPERTIES PROCESSORS 2)
-    endforeach()
-    set_tests_properties(suite.${server}.kernel PROPERTIES LABELS guest)
+    # A host without io_uring skips the second, and still tests the box.
+    privbox_suite_test(${server} user calls)
+    privbox_suite_test(${server} off uring)
   endforeach()
+  # The guest is slow, so there each back end has one server.
+  privbox_suite_test(memcached kernel uring)
+  privbox_suite_test(redis kernel calls)
 endif()

@@ -10,8 +10,8 @@ from harness.demo import check_boxed
 from harness.guest_counts import Counts
 from harness.measure import classify_trace
 from harness.servers import checked_memcaslap_requests
-from harness.suite import Verdict, judge
-from harness.units import Outcome
+from harness.suite import Demand, Verdict, judge
+from harness.units import Outcome, Setting
 
 REPORT = "cmd_get: 90\ncmd_set: 10\nget_misses: 0\nverify_misses: 0\nverify_failed: 0\n"
 
@@ -61,7 +61,8 @@ class SuiteTest(unittest.TestCase):
             (outcome(True, ""), outcome(True, ""), Verdict.SKIPPED),
         ):
             with self.subTest(boxed=boxed, stock=stock):
-                self.assertEqual(judge(boxed, lambda s=stock: s, True).verdict, verdict)
+                result = judge(boxed, lambda s=stock: s, Demand(Setting("user")))
+                self.assertEqual(result.verdict, verdict)
 
     def test_only_passes_are_counted(self):
         tap = "ok 1 - a\nnot ok 2 - b\nok 13 # skip c\nok 4\n"

@@ -1,8 +1,9 @@
 # SPDX-License-Identifier: MIT
-"""Runs a server's own test suite on the boxed build, and compares with the stock build.
+"""Runs a server's own test suite on our build, and compares with the stock build.
 
-A unit that fails boxed runs on the stock build too, and counts as a failure if more passes there.
-A unit also fails if its servers made no call through the gate in the mode asked for.
+A unit that fails on ours runs on the stock build too, and counts as a failure if more passes there.
+A unit also fails if its servers made no call through the gate in the mode asked for, or batched
+none with the back end asked for.
 """
 
 import argparse
@@ -17,10 +18,13 @@ from pathlib import Path
 from types import ModuleType
 
 from . import suite_memcached, suite_redis
-from .common import BUILD, HarnessError, guest_command, module_command, run_main
-from .units import Outcome, Unit, cancelled, require_isolation, run_unit
+from .common import BUILD, HarnessError, UnavailableError, guest_command, module_command, run_main
+from .units import Outcome, Setting, Unit, cancelled, require_isolation, run_unit
+from .uring import offers_uring
 
 SUITES = {"memcached": suite_memcached, "redis": suite_redis}
+MODES = ("off", "user", "kernel")
+BACK_ENDS = ("uring", "calls", "off")
 ATTEMPTS = 3  # both suites have tests that depend on timing
 SHOWN_LINES = 30
 
@@ -39,11 +43,33 @@ class Result:
     note: str = ""
 
 
-def judge(boxed: Outcome, run_stock: Callable[[], Outcome], needs_counts: bool) -> Result:
+@dataclasses.dataclass(frozen=True)
+class Demand:
+    """What the stats lines of a unit must show."""
+
+    setting: Setting
+    has_counts: bool = True
+    may_pass_through: bool = False
+
+
+def judge_counts(boxed: Outcome, demand: Demand) -> Result:
+    setting = demand.setting
+    if setting.batch and (others := boxed.back_ends - {setting.batch}):
+        return Result(Verdict.FAILED, boxed, f"the back end {min(others)} ran")
+    if not demand.has_counts:
+        return Result(Verdict.PASSED, boxed, "it can give no counts")
+    if setting.is_boxed and boxed.gate_calls == 0:
+        return Result(Verdict.FAILED, boxed, "no call went through the gate")
+    if setting.is_batched and not (boxed.back_ends and boxed.batched_calls):
+        if demand.may_pass_through:
+            return Result(Verdict.PASSED, boxed, "its sockets are passed through")
+        return Result(Verdict.FAILED, boxed, f"the back end {setting.batch} batched nothing")
+    return Result(Verdict.PASSED, boxed)
+
+
+def judge(boxed: Outcome, run_stock: Callable[[], Outcome], demand: Demand) -> Result:
     if boxed.succeeded and boxed.passed:
-        if needs_counts and boxed.gate_calls == 0:
-            return Result(Verdict.FAILED, boxed, "no call went through the gate")
-        return Result(Verdict.PASSED, boxed, "" if needs_counts else "it can give no counts")
+        return judge_counts(boxed, demand)
     stock = run_stock()
     if lost := stock.passed - boxed.passed:
         return Result(
@@ -59,9 +85,9 @@ def judge(boxed: Outcome, run_stock: Callable[[], Outcome], needs_counts: bool) 
     return Result(Verdict.AS_STOCK, boxed, f"stock passes {stock.passed.total()}")
 
 
-def compare(unit: Unit, stages: Path, mode: str, needs_counts: bool, logs: Path) -> Result:
+def compare(unit: Unit, stages: Path, demand: Demand, logs: Path) -> Result:
     def run(side: str, attempt: int) -> Outcome:
-        outcome = run_unit(unit, stages / side, mode if side == "privbox" else None)
+        outcome = run_unit(unit, stages / side, demand.setting if side == "privbox" else None)
         (logs / f"{unit.name.replace('/', '_')}.{side}.{attempt}.log").write_text(outcome.output)
         return outcome
 
@@ -72,7 +98,7 @@ def compare(unit: Unit, stages: Path, mode: str, needs_counts: bool, logs: Path)
         return stock[0]
 
     for attempt in range(1, ATTEMPTS + 1):
-        result = judge(run("privbox", attempt), run_stock, needs_counts)
+        result = judge(run("privbox", attempt), run_stock, demand)
         if result.verdict != Verdict.FAILED:
             break
     if attempt > 1:
@@ -82,7 +108,8 @@ def compare(unit: Unit, stages: Path, mode: str, needs_counts: bool, logs: Path)
 
 def select(suite: ModuleType, options: argparse.Namespace) -> list[Unit]:
     known: dict[str, Unit] = {unit.name: unit for unit in suite.units()}
-    preset = (suite.QUICK if options.quick else suite.FULL).get(options.mode, known)
+    ring = "ring 0" if options.mode == "kernel" else "ring 3"
+    preset = (suite.QUICK if options.quick else suite.FULL).get(ring, known)
     names = options.units or preset
     if unknown := [name for name in names if name not in known]:
         raise HarnessError(f"no unit is named {unknown[0]}. --list shows the names.")
@@ -93,7 +120,8 @@ def print_result(name: str, result: Result) -> None:
     boxed = result.boxed
     print(
         f"{name:<38} {boxed.passed.total():>6} {boxed.gate_calls:>11} {boxed.side_exits:>10}"
-        f" {boxed.seconds:>7.0f}  {result.verdict}{': ' if result.note else ''}{result.note}",
+        f" {boxed.batched_calls:>11} {boxed.seconds:>7.0f}"
+        f"  {result.verdict}{': ' if result.note else ''}{result.note}",
         flush=True,
     )
     if result.verdict == Verdict.FAILED:
@@ -103,10 +131,14 @@ def print_result(name: str, result: Result) -> None:
 
 def run_suite(suite: ModuleType, units: list[Unit], options: argparse.Namespace) -> int:
     require_isolation()
-    logs = BUILD / "suites" / f"{options.name}-{options.mode}"
+    setting = Setting(options.mode, options.batch)
+    if setting.batch == "uring" and not offers_uring():
+        raise UnavailableError("io_uring is absent, off or filtered here. Use --batch calls.")
+    logs = BUILD / "suites" / "-".join(filter(None, (options.name, setting.mode, setting.batch)))
     logs.mkdir(parents=True, exist_ok=True)
-    print(f"{options.name}'s suite, boxed, in mode {options.mode}")
-    print(f"{'unit':<38} {'tests':>6} {'gate calls':>11} {'side exits':>10} {'seconds':>7}")
+    print(f"{options.name}'s suite, in mode {setting.mode}, batch {setting.batch or 'not set'}")
+    counts = f"{'gate calls':>11} {'side exits':>10} {'batched':>11}"
+    print(f"{'unit':<38} {'tests':>6} {counts} {'seconds':>7}")
     results = []
     with tempfile.TemporaryDirectory(prefix="privbox-suite-") as scratch:
         stages = Path(scratch)
@@ -116,8 +148,9 @@ def run_suite(suite: ModuleType, units: list[Unit], options: argparse.Namespace)
         try:
             names = {}
             for unit in units:
-                needs_counts = unit.name not in suite.WITHOUT_COUNTS
-                future = pool.submit(compare, unit, stages, options.mode, needs_counts, logs)
+                has_counts = unit.name not in suite.WITHOUT_COUNTS
+                demand = Demand(setting, has_counts, bool(suite.PASSED_THROUGH.match(unit.name)))
+                future = pool.submit(compare, unit, stages, demand, logs)
                 names[future] = unit.name
             for future in concurrent.futures.as_completed(names):
                 results.append(future.result())
@@ -130,6 +163,7 @@ def run_suite(suite: ModuleType, units: list[Unit], options: argparse.Namespace)
         ", ".join(f"{verdicts[verdict]} {verdict.lower()}" for verdict in Verdict)
         + f"; {sum(result.boxed.passed.total() for result in results)} tests passed"
         + f" with {sum(result.boxed.gate_calls for result in results)} gate calls"
+        + f" and {sum(result.boxed.batched_calls for result in results)} batched calls"
     )
     if options.quick:  # its units are known to pass on stock
         return 0 if verdicts[Verdict.PASSED] == len(results) else 1
@@ -141,7 +175,8 @@ def main() -> int:
     add = parser.add_argument
     add("name", choices=SUITES)
     add("units", nargs="*", metavar="UNIT", help="default: all that the mode is held to")
-    add("--mode", choices=["user", "kernel"], default="user", help="kernel runs in the guest")
+    add("--mode", choices=MODES, default="user", help="kernel runs in the guest")
+    add("--batch", choices=BACK_ENDS, help="hold the servers to this back end, even for one socket")
     add("--quick", action="store_true", help="the part that CI runs")
     add("--list", action="store_true", help="print the units' names")
     add("--jobs", type=int, help="units at a time")
@@ -162,6 +197,7 @@ def main() -> int:
     if in_guest:
         arguments = [options.name, "--mode=kernel", "--here", f"--jobs={options.jobs}"]
         arguments += [unit.name for unit in units] + ["--quick"] * options.quick
+        arguments += [f"--batch={options.batch}"] if options.batch else []
         machine = ["--memory", "6144", "--cpus", str(min(options.jobs, 16)), "--pti", options.pti]
         command = guest_command(module_command("suite", *arguments), *machine)
         os.execv(command[0], command)

@@ -14,12 +14,17 @@ PROTOCOL = """testapp binary binary-get binary-sasl ascii-auth bogus-commands ca
     getandtouch getset incrdecr malicious-commands metaget noreply quit touch udp
     unixsocket tls:getset""".split()
 QUICK = {
-    "user": [*PROTOCOL, *"00-startup daemonize extstore misbehave restart shutdown stats".split()],
-    "kernel": "binary-get incrdecr noreply tls:ssl_ports".split(),
+    "ring 3": [
+        *PROTOCOL,
+        *"00-startup daemonize extstore misbehave restart shutdown stats".split(),
+    ],
+    "ring 0": "binary-get incrdecr noreply tls:ssl_ports".split(),
 }
-FULL = {"kernel": [*PROTOCOL, "daemonize", "misbehave", "shutdown"]}
+FULL = {"ring 0": [*PROTOCOL, "daemonize", "misbehave", "shutdown"]}
 # These start no server, or end it by SIGKILL or seccomp, so they have no counts.
 WITHOUT_COUNTS = {"line-lengths", "daemonize", "misbehave"}
+# These may have no socket of a kind that is batched.
+PASSED_THROUGH = re.compile("tls:")
 
 
 def passed_tests(output: str) -> list[str]:

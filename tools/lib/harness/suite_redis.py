@@ -14,14 +14,14 @@ WITH_IO_THREADS = ["unit/type/string", "unit/pubsub", "unit/networking", "integr
 WITH_TLS = ["unit/tls", "unit/type/incr", "unit/auth", "integration/replication-2"]
 
 QUICK = {
-    "user": """unit/type/string unit/type/hash unit/scripting unit/shutdown integration/rdb
+    "ring 3": """unit/type/string unit/type/hash unit/scripting unit/shutdown integration/rdb
         integration/aof integration/logging integration/replication-2 unit/moduleapi/basics
         unit/moduleapi/fork unit/moduleapi/blockedclient unit/cluster-scripting sentinel/06-ckquorum
         threads:unit/pubsub tls:unit/tls""".split(),
-    "kernel": "unit/type/incr integration/logging unit/moduleapi/basics".split(),
+    "ring 0": "unit/type/incr integration/logging unit/moduleapi/basics".split(),
 }
 FULL = {
-    "kernel": """unit/type/string unit/type/incr unit/type/list unit/type/list-2 unit/type/list-3
+    "ring 0": """unit/type/string unit/type/incr unit/type/list unit/type/list-2 unit/type/list-3
         unit/type/set unit/type/zset unit/type/hash unit/type/stream unit/type/stream-cgroups
         unit/scripting unit/functions unit/aofrw integration/aof integration/aof-multi-part
         integration/rdb integration/replication integration/replication-2
@@ -30,6 +30,8 @@ FULL = {
         threads:unit/pubsub""".split()
 }
 WITHOUT_COUNTS: set[str] = set()
+# These may have no socket of a kind that is batched.
+PASSED_THROUGH = re.compile("tls:|threads:")
 
 
 def passed_tests(output: str) -> list[str]:

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TextIO
 
-from .common import HarnessError, UnavailableError, environment, read_stats
+from .common import HarnessError, UnavailableError, batch_variables, environment, read_stats
 
 UNIT_SECONDS = 2400
 cancelled = threading.Event()
@@ -30,12 +30,34 @@ class Unit:
     passed_tests: Callable[[str], list[str]]  # from the command's output
 
 
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """How our build is to run. Without a back end it chooses, and is not held to any."""
+
+    mode: str
+    batch: str | None = None
+
+    @property
+    def is_boxed(self) -> bool:
+        return self.mode != "off"
+
+    @property
+    def is_batched(self) -> bool:
+        return self.batch not in (None, "off")
+
+    def variables(self) -> dict[str, str]:
+        # Most tests talk on one connection, which would never be batched otherwise.
+        return {"PRIVBOX_MODE": self.mode} | batch_variables(self.batch, always=self.is_batched)
+
+
 @dataclasses.dataclass
 class Outcome:
     succeeded: bool
     passed: Counter[str]
     gate_calls: int = 0
     side_exits: int = 0
+    batched_calls: int = 0
+    back_ends: frozenset[str] = frozenset()  # those that ran
     seconds: float = 0
     output: str = ""
 
@@ -73,11 +95,11 @@ def run_bounded(command: list[str], variables: dict[str, str], log: TextIO) -> i
         return process.returncode
 
 
-def run_unit(unit: Unit, tree: Path, mode: str | None) -> Outcome:
-    """Only processes that report the wanted mode add to the gate count."""
+def run_unit(unit: Unit, tree: Path, setting: Setting | None) -> Outcome:
+    """Only processes that report the wanted mode add to the counts."""
     variables = {"TERM": "dumb", "TMPDIR": "/tmp"}
-    if mode:
-        variables |= {"PRIVBOX_MODE": mode, "PRIVBOX_STATS": "/tmp/stats"}
+    if setting:
+        variables |= setting.variables() | {"PRIVBOX_STATS": "/tmp/stats"}
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="privbox-unit-") as name:
         scratch = Path(name)
@@ -86,12 +108,15 @@ def run_unit(unit: Unit, tree: Path, mode: str | None) -> Outcome:
         with (scratch / "output").open("w") as log:
             status = run_bounded(isolated(scratch, *unit.command), variables, log)
         output = (scratch / "output").read_text(errors="replace")
-        stats = [line for line in read_stats(scratch / "stats") if line["mode"] == mode]
+        lines = read_stats(scratch / "stats")
+    stats = [line for line in lines if setting and line["mode"] == setting.mode]
     return Outcome(
         succeeded=status == 0,
         passed=Counter(unit.passed_tests(output)),
         gate_calls=sum(line["gate_calls"] for line in stats),
         side_exits=sum(line["side_exits"] for line in stats),
+        batched_calls=sum(line["batched_calls"] for line in stats),
+        back_ends=frozenset(line["batch"] for line in lines) - {"off"},
         seconds=time.monotonic() - started,
         output=output,
     )
