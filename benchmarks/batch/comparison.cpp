@@ -21,6 +21,7 @@ struct Record {
   Samples wall_ns;
   Samples p99_us;
   Samples system_calls;
+  Samples crossings;
   Account account;
   double requests = 0;  // warm-up included, as it is in the account
 };
@@ -60,8 +61,12 @@ class Contender {
   void count_system_calls() {
     const std::vector<File> counters = open_system_call_counters(threads_of(processes_));
     if (counters.empty()) return;
+    const uint64_t gated_before = server_.box_count("gate_calls");
     const double served = requests(serve(2 * slice_));
-    record_.system_calls.push_back({static_cast<double>(sum(counters)) / served});
+    const auto gated = static_cast<double>(server_.box_count("gate_calls") - gated_before);
+    const auto all = static_cast<double>(sum(counters));
+    record_.system_calls.push_back({all / served});
+    record_.crossings.push_back({std::max(all - gated, 0.0) / served});
   }
 
   void finish() {
@@ -125,8 +130,10 @@ void finish(const Contenders& contenders) {
 }
 
 SideFigures figures_of(const Side& side, const Record& own, const Record& stock) {
-  std::optional<double> system_calls;
-  if (!own.system_calls.empty()) system_calls = median_of(own.system_calls).value;
+  std::optional<Calls> calls;
+  if (!own.system_calls.empty()) {
+    calls = {median_of(own.system_calls).value, median_of(own.crossings).value};
+  }
   return {.name = side.name,
           .back_end = side.build == Build::stock ? "-" : own.account.back_end,
           .gain = ratio_of(stock.cpu_ns, own.cpu_ns),
@@ -136,7 +143,7 @@ SideFigures figures_of(const Side& side, const Record& own, const Record& stock)
           .wall_ns = median_of(own.wall_ns).value,
           .batched_calls = own.account.batched_calls / own.requests,
           .gate_calls = own.account.gate_calls / own.requests,
-          .system_calls = system_calls};
+          .calls = calls};
 }
 
 }  // namespace

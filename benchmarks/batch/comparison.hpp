@@ -10,6 +10,11 @@
 
 namespace bench {
 
+struct Calls {
+  double all;
+  double crossings;  // those that did not go through the gate of ring 0
+};
+
 struct SideFigures {
   std::string name;
   std::string back_end;
@@ -21,7 +26,7 @@ struct SideFigures {
   double wall_ns;
   double batched_calls;
   double gate_calls;
-  std::optional<double> system_calls;  // where the kernel lets us count them
+  std::optional<Calls> calls;  // where the kernel lets us count them
 };
 
 // Keeps all sides running and gives each a slice in turn, so that whatever else disturbs the

@@ -27,7 +27,9 @@ void print_json(const Server& server, const Shape& shape, const std::vector<Side
                 &side == &sides.front() ? "" : ",", side.name.c_str(), side.back_end.c_str(),
                 side.gain.value, side.gain.error, side.p99_ratio.value, side.p99_ratio.error,
                 side.p99_us, side.cpu_ns, side.wall_ns, side.batched_calls, side.gate_calls);
-    if (side.system_calls) std::printf(R"(,"system_calls":%g)", *side.system_calls);
+    if (const std::optional<Calls> calls = side.calls) {
+      std::printf(R"(,"system_calls":%g,"crossings":%g)", calls->all, calls->crossings);
+    }
     std::printf("}");
   }
   std::printf("}}\n");

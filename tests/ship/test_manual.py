@@ -42,6 +42,7 @@ class Commands(unittest.TestCase):
         ctest.write_text(f'#!/bin/sh\nexec "{shutil.which("ctest")}" --show-only "$@"\n')
         ctest.chmod(0o755)
         output = self.run_page("README.md", PATH=f"{self.home}:{os.environ['PATH']}")
+        self.assertRegex(output, r"(?s)per second of CPU than stock \(measured\).*patched kernel")
         self.assertRegex(output, r"through the gate +0.00% +(99|100)\.\d\d%")
         self.assertRegex(output, r"Test +#\d+: ship.manual\n")
         self.assertRegex(output, r"patched kernel +(yes|NO)(.*\n)+42\n")

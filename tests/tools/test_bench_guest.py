@@ -7,6 +7,7 @@ import tempfile
 import unittest
 from pathlib import Path
 
+from harness.bench_batch import HEADLINE, count_in_guest
 from harness.bench_runs import reduce_servers, run, servers_command
 from harness.common import built, environment, module_command
 
@@ -33,6 +34,14 @@ class BenchTest(unittest.TestCase):
         for sides in results.values():
             self.assertGreater(sides["boxed"]["cpu_ns"], 0)
             self.assertGreater(sides["stock"]["p999_us"], 0)
+
+    def test_a_ring_and_a_box_both_save_the_crossings_that_regrouping_keeps(self):
+        sides = count_in_guest(["redis"], [])["redis"][HEADLINE]
+        for name in ("stock", "calls"):
+            self.assertGreater(sides[name]["crossings"], 2)
+        self.assertGreater(sides["ring0"]["system_calls"], 2)
+        self.assertLess(sides["ring0"]["crossings"], 0.1)
+        self.assertLess(sides["uring"]["crossings"], sides["stock"]["crossings"])
 
     def test_a_boxed_side_that_ran_natively_is_an_error(self):
         command = [built("bin/bench-calls"), "--benchmark_filter=getppid/boxed"]

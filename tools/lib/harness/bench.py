@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from . import bench_domain, bench_report, bench_runs, bench_vault, projection
+from . import bench_batch, bench_domain, bench_report, bench_runs, bench_vault, projection
 from .bench_programs import measure_programs
 from .bench_runs import Results, calls_command, servers_command
 from .common import BUILD, check_instruction_clock, run_main, say
@@ -22,7 +22,7 @@ from .servers import SERVERS
 IN_PROCESS = ("getppid", "read_write", "sqlite")
 SERVED = ("io_server", *SERVERS)
 BOXED = (*IN_PROCESS, *SERVED, "programs", "auto")
-WORKLOADS = (*BOXED, "domain", "vault")
+WORKLOADS = ("batch", *BOXED, "domain", "vault")
 
 
 @dataclasses.dataclass
@@ -150,23 +150,38 @@ def main() -> int:
     add("--quick", action="store_true", help="short runs, with rough figures")
     add("--no-guest", action="store_true", help="leave out the emulated and projected figures")
     add("--no-plots", action="store_true")
+    add(
+        "--preload",
+        action="append",
+        default=[],
+        metavar="NAME=LIBRARY[,VARIABLE=VALUE...]",
+        help="one more side for batch: the stock servers, with this in LD_PRELOAD",
+    )
     add("--output", type=Path, default=BUILD / "bench", metavar="DIR", help="default: build/bench")
     options = parser.parse_intermixed_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload named {unknown.pop()!r}")
+    workloads = options.workloads or WORKLOADS
+    if options.preload and "batch" not in workloads:
+        parser.error("--preload adds a side to the workload batch, so name that too")
     try:
         options.output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         parser.error(f"cannot write to {options.output}: {error.strerror}")
-    workloads = options.workloads or WORKLOADS
     boxed = [name for name in workloads if name in BOXED]
     plan = Plan(boxed, options.output, options.quick)
-    results = collect(plan, not options.no_guest) if boxed else {}
+    results: dict[str, Any] = {}
+    if "batch" in workloads:
+        results["batch"] = bench_batch.collect(options.quick, not options.no_guest, options.preload)
+    if boxed:
+        results |= collect(plan, not options.no_guest)
     if "domain" in workloads:
         bench_domain.run(options.output, options.quick, not options.no_guest)
     if "vault" in workloads:
         results["vault"] = bench_vault.collect(options.output, options.quick, not options.no_guest)
     (options.output / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    if "batch" in results:
+        bench_batch.print_report(results["batch"])
     if boxed:
         bench_report.print_report(results)
     if "vault" in results:

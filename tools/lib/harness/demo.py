@@ -2,6 +2,7 @@
 """Serves a real client from a stock and a boxed server in the guest, and compares them."""
 
 import argparse
+import os
 import re
 from pathlib import Path
 
@@ -37,6 +38,10 @@ def describe_cpu() -> str:
     return f"{model[1] if model else 'unknown CPU'}, PTI {pti}"
 
 
+def describe_machine() -> str:
+    return f"Linux {os.uname().release}, {describe_cpu()}"
+
+
 def column(counts: Counts) -> dict[str, str]:
     requests = counts.requests
     return {
@@ -50,7 +55,7 @@ def column(counts: Counts) -> dict[str, str]:
 
 
 def report(name: str, stock: Counts, boxed: Counts, crossing: float) -> None:
-    print(f"\n{name} on the patched kernel, PTI on (emulated)")
+    print(f"\n{name} on the patched kernel, PTI on, without batching (emulated)")
     print(f"client: {SERVERS[name].client}; no wrong or missing reply\n")
     left, right = column(stock), column(boxed)
     print_table([("", "stock", "boxed"), *((row, left[row], right[row]) for row in left)])
