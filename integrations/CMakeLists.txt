@@ -22,6 +22,7 @@ function(privbox_server name program)
     COMMAND ${builder} ${name} privbox ${PROJECT_BINARY_DIR} ${libraries}
     DEPENDS ${output}-stock privbox_c ${here}/privbox.patch ${here}/privbox_loop.c
       ${here}/privbox_loop.h ${PROJECT_SOURCE_DIR}/include/privbox.h
+      ${PROJECT_SOURCE_DIR}/include/privbox/batch.h
     COMMENT "Building ${program}-privbox" VERBATIM)
   add_custom_target(${program}-stock ALL DEPENDS ${output}-stock)
   add_custom_target(${program}-privbox ALL DEPENDS ${output}-privbox)
