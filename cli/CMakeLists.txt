@@ -17,4 +17,4 @@ target_compile_definitions(privbox_cli PRIVATE PRIVBOX_VERSION="${PROJECT_VERSIO
   PRIVBOX_LIBRARY_DIRECTORY="${CMAKE_INSTALL_LIBDIR}/privbox")
 # Nothing here is hot, and optimising CLI11 takes most of the build.
 target_compile_options(privbox_cli PRIVATE -O1)
-target_link_libraries(privbox_cli PRIVATE CLI11::CLI11 privbox::Zydis PkgConfig::libdw)
+target_link_libraries(privbox_cli PRIVATE CLI11::CLI11 privbox::Zydis privbox::uring PkgConfig::libdw)

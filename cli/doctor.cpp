@@ -2,8 +2,9 @@
 #include <array>
 #include <iostream>
 
-#include "../base/host.hpp"
+#include "../batch/back_end.hpp"
 #include "commands.hpp"
+#include "doctor_json.hpp"
 #include "doctor_report.hpp"
 
 namespace privbox::cli {
@@ -16,16 +17,22 @@ bool is_emulated() {
   return std::memcmp(name.data(), "TCGTCGTCGTCG", sizeof name) == 0;
 }
 
-std::string system_call_cost() {
-  return std::to_string(base::kThoroughProbe.measure().null_call_ns) + " ns for getppid, " +
-         (is_emulated() ? "emulated" : "measured");
+Findings examine() {
+  Findings found{probe_support(), base::kThoroughProbe.measure(), is_emulated(), ""};
+  if (const base::Failure failure = batch::why_no_uring()) {
+    found.why_no_uring = failure.reason.data();
+  }
+  return found;
 }
 
 }  // namespace
 
 void add_doctor(CLI::App& app, int& /*status*/) {
-  app.add_subcommand("doctor", "Say what this machine offers and lacks")->callback([] {
-    DoctorReport(std::cout).print(probe_support(), system_call_cost());
+  auto* command = app.add_subcommand("doctor", "Say what this machine offers and lacks");
+  const auto* json = command->add_flag("--json")->description("Print one JSON object");
+  command->callback([json] {
+    if (*json) return print_json(std::cout, examine());
+    DoctorReport(std::cout).print(examine());
   });
 }
 

@@ -4,8 +4,10 @@
 
 #include <iomanip>
 #include <ostream>
-#include <privbox/support.hpp>
 #include <string>
+
+#include "doctor_findings.hpp"
+#include "text.hpp"
 
 namespace privbox::cli {
 
@@ -13,7 +15,8 @@ class DoctorReport {
  public:
   explicit DoctorReport(std::ostream& out) : out_(out) {}
 
-  void print(const Support& s, const std::string& system_call_cost) {
+  void print(const Findings& found) {
+    const Support& s = found.support;
     out_ << "For ring 0\n";
     print_kernel(s);
     out_ << "For translated code\n";
@@ -30,14 +33,35 @@ class DoctorReport {
     line("SMEP", s.smep ? "on" : "off (not required)");
     line("SMAP", s.smap ? "on" : "off (not required)");
     line("PKU", s.pku ? "on" : "off (not required)");
-    line("system call", system_call_cost);
+    print_prices(found);
     out_ << "PRIVBOX_MODE\n";
     line("kernel", s.offers_kernel_mode() ? "available" : "not available");
     line("user", s.offers_user_mode() ? "available" : "not available");
     line("auto", s.offers_kernel_mode() ? "chooses kernel (ring 0)" : "chooses off (native)");
+    print_batching(found);
   }
 
  private:
+  void print_prices(const Findings& found) {
+    const base::Host& host = found.host;
+    line("safe RET", host.safe_ret ? "on: a box still pays the kernel's return thunks" : "off");
+    line("system call",
+         std::to_string(host.null_call_ns) + " ns for getppid, " + found.timing_label());
+    line("through the gate", std::to_string(base::Prices::on(host).gate_ns) + " ns, projected");
+  }
+
+  void print_batching(const Findings& found) {
+    out_ << "PRIVBOX_BATCH\n";
+    line("auto", "chooses " + std::string(found.back_end()) + ": " + found.back_end_reason());
+    out_ << "Gain of a busy server like memcached, projected"
+         << (found.emulated ? " from an emulator's timing, which no hardware has\n" : "\n");
+    line("batched", gain(found.back_end_speedup()) + " with " + found.back_end() +
+                        ", by `privbox run --batch` or <privbox/batch.hpp>");
+    const char* proviso = found.support.offers_kernel_mode() ? "" : ", given mode kernel";
+    line("boxed", gain(found.boxed_speedup()) + proviso);
+    line("boxed, with calls", gain(found.batched().boxed_calls) + proviso);
+  }
+
   void print_kernel(const Support& s) {
     const bool patched = s.abi_version.has_value();
     need("patched kernel", patched, patched ? "" : "the running kernel has no Privbox support",

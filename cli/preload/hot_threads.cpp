@@ -126,7 +126,7 @@ long watched_syscall(long number, long a, long b, long c, long d, long e, long f
   PRIVBOX_NAME(NameOf_##name, name);                                                 \
   PRIVBOX_EXPORT long watched_##name(long, long, long, long, long, long) asm(#name); \
   long watched_##name(long a, long b, long c, long d, long e, long f) {              \
-    return watcher<NameOf_##name>(a, b, c, d, e, f);                                 \
+    return preload::watcher<NameOf_##name>(a, b, c, d, e, f);                        \
   }
 
 #define PRIVBOX_WATCH(name) PRIVBOX_WATCH_WITH(watched, name)

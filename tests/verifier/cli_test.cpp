@@ -2,6 +2,7 @@
 // The privbox program as a user runs it, and its reports on machines that are made up.
 #include <gtest/gtest.h>
 
+#include "../../cli/doctor_json.hpp"
 #include "../../cli/doctor_report.hpp"
 #include "../../cli/status_report.hpp"
 #include "harness.hpp"
@@ -119,9 +120,13 @@ Support ready_machine() {
   return s;
 }
 
-std::string report(const Support& support) {
+cli::Findings findings(const Support& support, const std::string& why_no_uring) {
+  return {support, {.null_call_ns = 680, .mhz = 2600, .safe_ret = true}, false, why_no_uring};
+}
+
+std::string report(const Support& support, const std::string& why_no_uring = "") {
   std::ostringstream text;
-  cli::DoctorReport(text).print(support, "1 ns");
+  cli::DoctorReport(text).print(findings(support, why_no_uring));
   return text.str();
 }
 
@@ -156,6 +161,27 @@ TEST(Doctor, GivesARemedyForEachLack) {
   expect_remedy([](Support& s) { s.xsave = false; }, "noxsave");
   expect_remedy([](Support& s) { s.glibc_recent = false; }, "Debian 12");
   expect_remedy([](Support& s) { s.executable_memory = false; }, "MemoryDenyWriteExecute");
+}
+
+TEST(Doctor, SaysWhichBackEndAutoTakesAndWhatItGives) {
+  const std::string with_calls = cli::gain(base::kRegroupingSpeedup) + " with calls";
+  const std::string filtered = report(ready_machine(), "a filter is set");
+  EXPECT_HAS(filtered, "chooses calls: a filter is set");
+  EXPECT_HAS(filtered, with_calls);
+  EXPECT_HAS(report(ready_machine()), "chooses uring: io_uring works");
+  const double uring = findings(ready_machine(), "").batched().uring;
+  EXPECT_HAS(report(ready_machine()), cli::gain(uring) + " with uring");
+}
+
+TEST(Doctor, PromisesNoBoxWhereThereIsNone) {
+  EXPECT_HAS(report(Support()), ", given mode kernel");
+  EXPECT_EQ(report(ready_machine()).find("given mode kernel"), std::string::npos);
+}
+
+TEST(Doctor, QuotesAReasonInJson) {
+  std::ostringstream text;
+  cli::print_json(text, findings(ready_machine(), "a \"b\" \\\n"));
+  EXPECT_HAS(text.str(), R"("batch":{"auto":"calls","reason":"a \"b\" \\?",)");
 }
 
 TEST(Doctor, ComparesGlibcVersionsAsNumbers) {
