@@ -10,6 +10,7 @@ namespace privbox::base {
 // gives 1.06 to 1.09, Redis 1.03 to 1.07 and nginx 1.13 to 1.18, on a Zen 3 and a Zen 4.
 inline constexpr double kRegroupingSpeedup = 1.07;
 // Measured: a no-op in a ring, which takes the place of a null call. 76 ns at 2.6 GHz.
+// A real transfer runs through more functions, so it is assumed to pay the thunks on top.
 inline constexpr i64 kRingEntryCycles = 200;
 
 // The typical server is memcached with 50 connections. Measured: its request less the null calls,
