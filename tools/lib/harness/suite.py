@@ -2,8 +2,8 @@
 """Runs a server's own test suite on our build, and compares with the stock build.
 
 A unit that fails on ours runs on the stock build too, and counts as a failure if more passes there.
-A unit also fails if its servers made no call through the gate in the mode asked for, or batched
-none with the back end asked for.
+A unit also fails if its servers made no call through the gate in the mode asked for, or did not
+run the back end asked for. With a back end, half of the units or more must have batched a call.
 """
 
 import argparse
@@ -49,7 +49,6 @@ class Demand:
 
     setting: Setting
     has_counts: bool = True
-    may_pass_through: bool = False
 
 
 def judge_counts(boxed: Outcome, demand: Demand) -> Result:
@@ -60,11 +59,21 @@ def judge_counts(boxed: Outcome, demand: Demand) -> Result:
         return Result(Verdict.PASSED, boxed, "it can give no counts")
     if setting.is_boxed and boxed.gate_calls == 0:
         return Result(Verdict.FAILED, boxed, "no call went through the gate")
-    if setting.is_batched and not (boxed.back_ends and boxed.batched_calls):
-        if demand.may_pass_through:
-            return Result(Verdict.PASSED, boxed, "its sockets are passed through")
-        return Result(Verdict.FAILED, boxed, f"the back end {setting.batch} batched nothing")
+    if setting.is_batched and not boxed.back_ends:
+        return Result(Verdict.FAILED, boxed, f"the back end {setting.batch} did not run")
+    if setting.is_batched and boxed.batched_calls == 0:
+        return Result(Verdict.PASSED, boxed, "it batched nothing")
     return Result(Verdict.PASSED, boxed)
+
+
+def check_batched(results: list[Result]) -> None:
+    """Not each unit can: some use TLS alone, and some hang up after one command."""
+    counts = [result.boxed.batched_calls for result in results if result.verdict == Verdict.PASSED]
+    if 2 * counts.count(0) > len(counts):
+        raise HarnessError(
+            f"{counts.count(0)} of {len(counts)} units batched nothing, which tests no back end. "
+            "Add units with plain connections, or leave out --batch."
+        )
 
 
 def judge(boxed: Outcome, run_stock: Callable[[], Outcome], demand: Demand) -> Result:
@@ -148,8 +157,7 @@ def run_suite(suite: ModuleType, units: list[Unit], options: argparse.Namespace)
         try:
             names = {}
             for unit in units:
-                has_counts = unit.name not in suite.WITHOUT_COUNTS
-                demand = Demand(setting, has_counts, bool(suite.PASSED_THROUGH.match(unit.name)))
+                demand = Demand(setting, has_counts=unit.name not in suite.WITHOUT_COUNTS)
                 future = pool.submit(compare, unit, stages, demand, logs)
                 names[future] = unit.name
             for future in concurrent.futures.as_completed(names):
@@ -165,6 +173,8 @@ def run_suite(suite: ModuleType, units: list[Unit], options: argparse.Namespace)
         + f" with {sum(result.boxed.gate_calls for result in results)} gate calls"
         + f" and {sum(result.boxed.batched_calls for result in results)} batched calls"
     )
+    if setting.is_batched:
+        check_batched(results)
     if options.quick:  # its units are known to pass on stock
         return 0 if verdicts[Verdict.PASSED] == len(results) else 1
     return 1 if verdicts[Verdict.FAILED] or not verdicts[Verdict.PASSED] else 0

@@ -23,8 +23,6 @@ QUICK = {
 FULL = {"ring 0": [*PROTOCOL, "daemonize", "misbehave", "shutdown"]}
 # These start no server, or end it by SIGKILL or seccomp, so they have no counts.
 WITHOUT_COUNTS = {"line-lengths", "daemonize", "misbehave"}
-# These may have no socket of a kind that is batched.
-PASSED_THROUGH = re.compile("tls:")
 
 
 def passed_tests(output: str) -> list[str]:

@@ -30,8 +30,6 @@ FULL = {
         threads:unit/pubsub""".split()
 }
 WITHOUT_COUNTS: set[str] = set()
-# These may have no socket of a kind that is batched.
-PASSED_THROUGH = re.compile("tls:|threads:")
 
 
 def passed_tests(output: str) -> list[str]:
