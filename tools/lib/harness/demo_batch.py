@@ -27,11 +27,13 @@ def serve_real_client(name: str, requests: int) -> None:
     print("no wrong or missing reply\n", flush=True)
 
 
-def column(side: dict[str, Any], is_measure: bool) -> dict[str, str]:
+def column(side: dict[str, Any], stock: dict[str, Any]) -> dict[str, str]:
+    """From the ratios, which are paired slice by slice as a side's own medians are not."""
+    is_measure = side is stock
     return {
-        "requests per second of server CPU": f"{1e9 / side['cpu_ns']:,.0f}",
+        "requests per second of server CPU": f"{1e9 / stock['cpu_ns'] * side['gain']:,.0f}",
         "  over stock": "" if is_measure else with_error(side, "gain"),
-        "p99, µs": f"{side['p99_us']:,.0f}",
+        "p99, µs": f"{stock['p99_us'] * side['p99_ratio']:,.0f}",
         "  over stock's": "" if is_measure else with_error(side, "p99_ratio"),
     }
 
@@ -46,7 +48,7 @@ def verdict(name: str, ours: dict[str, Any]) -> str:
 
 
 def report(name: str, sides: Sides) -> None:
-    columns = [column(sides[side], side == "stock") for side in ("stock", "again", "default")]
+    columns = [column(sides[side], sides["stock"]) for side in ("stock", "again", "default")]
     print("\n50 connections, the servers taking turns every 50 ms (measured)")
     rows = [(row, *(cells[row] for cells in columns)) for row in columns[0]]
     print_table([("", "stock", "stock again", "ours"), *rows])
