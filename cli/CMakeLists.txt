@@ -3,6 +3,7 @@ find_package(CLI11 REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(libdw REQUIRED IMPORTED_TARGET libdw libelf)
 include(GNUInstallDirs)
+add_subdirectory(batch)
 add_subdirectory(confine)
 add_subdirectory(preload)
 

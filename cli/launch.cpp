@@ -9,8 +9,10 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
+#include <iostream>
 #include <sstream>
 
+#include "../batch/back_end.hpp"
 #include "error.hpp"
 #include "preload/protocol.hpp"
 
@@ -68,18 +70,35 @@ void check_boxable(std::string path) {
   refuse(path, "it is statically linked", "Use a dynamically linked build of it.");
 }
 
-std::string preloaded_library() {
+std::string preloaded_library(const std::string& name) {
   const fs::path prefix = fs::read_symlink("/proc/self/exe").parent_path().parent_path();
   for (const char* directory : {"lib", PRIVBOX_LIBRARY_DIRECTORY}) {
-    std::string path = prefix / directory / "libprivbox-run.so";
+    std::string path = prefix / directory / name;
     if (!fs::exists(path)) continue;
     if (path.find_first_of(": $") == std::string::npos) return path;
     throw Error(kCannotRun,
                 "LD_PRELOAD cannot name " + path +
                     ".\n  Install Privbox under a path with no space, colon or dollar.");
   }
-  throw Error(kCannotRun, "libprivbox-run.so is missing under " + prefix.string() +
+  throw Error(kCannotRun, name + " is missing under " + prefix.string() +
                               ".\n  Build it with tools/build, or install Privbox again.");
+}
+
+// Ends the command if a setting is wrong, or if a back end was demanded and is missing.
+batch::core::Choice chosen_batching(const Launch& launch, const std::string& mode) {
+  using namespace batch::core;
+  if (!launch.batched) return Choice::off;
+  const Choice choice = requested_choice(mode.c_str());
+  requested_least();
+  if (choice == Choice::off && setting("PRIVBOX_BATCH") == nullptr) {
+    std::cerr << "privbox: mode off turns --batch off too.\n"
+                 "  Set PRIVBOX_BATCH=auto to batch without a box.\n";
+  }
+  if (const Failure failure = choice == Choice::uring ? batch::why_no_uring(choice) : Failure{}) {
+    report_failure(choice, failure, launch.command.front().c_str());
+    std::exit(EXIT_FAILURE);
+  }
+  return choice;
 }
 
 }  // namespace
@@ -113,12 +132,17 @@ void prepare_environment(const Launch& launch) {
   const std::string mode = chosen_mode(launch, "auto");
   check_boxable(find_program(launch.command.front()));
 
-  std::string preload = preloaded_library();
+  std::string preload = preloaded_library("libprivbox-run.so");
+  std::string settings = mode;
+  if (const auto choice = chosen_batching(launch, mode); choice != batch::core::Choice::off) {
+    preload = preloaded_library("libprivbox-batch.so") + " " + preload;
+    settings += std::string(" ") + name_of(choice);
+  }
   if (const char* own = std::getenv(preload::kPreloadVariable)) preload += std::string(":") + own;
   setenv(preload::kPreloadVariable, preload.c_str(), 1);
   std::string scope = launch.everything ? preload::kAll : preload::kHot;
   if (launch.profiled) scope = preload::kProfile;
-  setenv(preload::kRunVariable, (scope + " " + mode).c_str(), 1);
+  setenv(preload::kRunVariable, (scope + " " + settings).c_str(), 1);
 }
 
 void execute(const std::vector<std::string>& command) {

@@ -11,6 +11,7 @@ struct Launch {
   std::vector<std::string> command;
   std::string mode;  // empty: PRIVBOX_MODE, or auto
   bool everything = false;
+  bool batched = false;
   bool profiled = false;  // sample its system calls instead
 };
 

@@ -16,7 +16,8 @@ if(TARGET privbox_provider)
   install(PROGRAMS integrations/nginx/privbox-key-stub TYPE BIN)
 endif()
 install(TARGETS privbox_cli)
-install(TARGETS privbox-run privbox-confine DESTINATION ${CMAKE_INSTALL_LIBDIR}/privbox)
+install(TARGETS privbox-run privbox-batch privbox-confine
+  DESTINATION ${CMAKE_INSTALL_LIBDIR}/privbox)
 install(DIRECTORY docs LICENSES DESTINATION ${CMAKE_INSTALL_DOCDIR})
 install(FILES README.md LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR})
 

@@ -16,6 +16,7 @@ target_include_directories(privbox-run SYSTEM PRIVATE ${asmjit})
 target_compile_definitions(privbox-run PRIVATE ASMJIT_STATIC ASMJIT_BUILD_RELEASE ASMJIT_NO_BUILDER
   ASMJIT_NO_COMPILER ASMJIT_NO_FOREIGN ASMJIT_NO_JIT ASMJIT_NO_LOGGING ASMJIT_NO_TEXT
   ASMJIT_NO_VALIDATION ASMJIT_NO_INTROSPECTION)
+add_dependencies(privbox-run privbox-batch)
 set_target_properties(privbox-run PROPERTIES CXX_VISIBILITY_PRESET hidden)
 target_link_libraries(privbox-run PRIVATE privbox::Zydis privbox::Boost.Context)
 target_link_options(privbox-run PRIVATE -Wl,-z,now,-z,defs,-Bsymbolic-functions)

@@ -2,9 +2,12 @@
 // How `privbox run` talks to the library that it preloads.
 #pragma once
 
+#include "../../base/stats_line.hpp"
+
 namespace privbox::preload {
 
-// "SCOPE MODE": kAll, kHot or kProfile, and a value of PRIVBOX_MODE.
+// "SCOPE MODE" or "SCOPE MODE BATCH": kAll, kHot or kProfile, a value of PRIVBOX_MODE, and with
+// --batch one of PRIVBOX_BATCH.
 inline constexpr const char* kRunVariable = "PRIVBOX_RUN";
 inline constexpr const char* kAll = "all";
 inline constexpr const char* kHot = "hot";
@@ -16,7 +19,14 @@ inline constexpr const char* kProfile = "profile";
 // and READY those events. TRANSFER is 1 if the call reads or writes a non-blocking stream socket.
 inline constexpr const char* kSamplesVariable = "PRIVBOX_RUN_SAMPLES";
 
-// LD_PRELOAD holds our library, then a colon and the program's own value if it had one.
+// LD_PRELOAD holds our libraries with a space between them, then a colon and the program's own
+// value if it had one.
 inline constexpr const char* kPreloadVariable = "LD_PRELOAD";
 
+using FindBatchFigures = base::BatchFigures(base::i64 pid);
+
 }  // namespace privbox::preload
+
+// libprivbox-run.so calls this in libprivbox-batch.so, if that is loaded.
+extern "C" [[gnu::weak, gnu::visibility("default")]] privbox::preload::FindBatchFigures*
+privbox_start_batching(const char* choice);

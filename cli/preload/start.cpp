@@ -14,6 +14,8 @@ namespace privbox::preload {
 namespace {
 
 constinit Request the_request;
+constinit decltype(Request::run_entry) request_words{};
+constinit const char* batch_choice = nullptr;
 
 // Not through unsetenv and setenv, which a shell defines for itself.
 char** find_variable(std::string_view name) {
@@ -46,13 +48,15 @@ void take_library_from_environment() {
   std::strncpy(the_request.run_entry.data(), *entry, the_request.run_entry.size() - 1);
   remove_variable(entry);
   take_library_from_environment();
-  const char* scope = std::strchr(the_request.run_entry.data(), '=') + 1;
-  const char* mode = std::strchr(scope, ' ');
+  request_words = the_request.run_entry;
+  char* rest = std::strchr(request_words.data(), '=') + 1;
+  const char* scope = strsep(&rest, " ");
+  jit::mode_override = strsep(&rest, " ");
+  batch_choice = rest;
   the_request.everything = std::string_view(scope).starts_with(kAll);
   the_request.profiled = std::string_view(scope).starts_with(kProfile);
   if (the_request.profiled) start_sampling();
   jit::is_preloaded = true;
-  jit::mode_override = mode != nullptr ? mode + 1 : nullptr;
 }
 
 using Main = int(int, char**, char**);
@@ -105,6 +109,10 @@ PRIVBOX_EXPORT int __libc_start_main(Main* main, int argc, char** argv, void* in
                                      void* loader_fini, void* stack_end) {
   privbox::jit::Process& process = privbox::jit::Process::get();
   process.require_box();
+  // After the runtime, so that batching's atfork handlers can still have code translated.
+  if (batch_choice != nullptr && privbox_start_batching != nullptr) {
+    privbox::base::stats_line.batch = privbox_start_batching(batch_choice);
+  }
   program_main = main;
   if (process.mode() != privbox::Mode::off) {
     if (the_request.everything) {

@@ -1,0 +1,82 @@
+// SPDX-License-Identifier: MIT
+// What the files of libprivbox-batch.so share. It holds the replies to accepted sockets, and reads
+// nothing ahead: bytes cannot be put back, and nothing says what an unknown program does next.
+#pragma once
+
+#include <linux/filter.h>
+
+#include "../../batch/core.hpp"
+#include "../preload/next.hpp"
+
+namespace privbox::preload {
+
+using namespace batch::core;
+
+// Whether sockets may still be batched in this process.
+bool is_batching();
+
+// Ends that, with every byte delivered. Says why, once.
+[[gnu::format(printf, 1, 2)]] void end_batching(const char* reason, ...);
+
+// Gives the calling thread its loop, or ends the process if a demanded back end is missing.
+void start_thread();
+
+// Before another process gets the descriptors.
+void share_all_sockets();
+
+// Before a message that may carry descriptors.
+void share_sockets_in(const msghdr* message);
+
+void before_close_range(u32 first, u32 last);
+
+// Ends batching if code that was loaded since the last call could write behind our back.
+void check_new_code();
+
+// Before the program installs a seccomp filter. Null stands for the strict mode.
+void before_filter(const sock_fprog* filter);
+
+// Makes sure that a thread will send what the caller holds for too long. False if there is none.
+bool keep_watch();
+void stop_watch();
+void forget_watch();
+
+// False in the child of a vfork.
+bool owns_memory();
+
+// The arguments of a call that is passed on as it came.
+struct Call {
+  std::array<long, 6> arguments;
+  std::array<long, 19> saved;
+  const void* caller;
+
+  int fd(int index = 0) const { return static_cast<int>(arguments[index]); }
+
+  template <class Target>
+  Target* pointer(int index) const {
+    return pointer_to<Target>(arguments[index]);
+  }
+};
+
+}  // namespace privbox::preload
+
+// Defines `name` as: run `before`, which sees `call`, and jump to the hidden function. That leaves
+// no frame, so it suits any signature, vfork, and the loader's functions that look at their caller.
+#define PRIVBOX_BEFORE(name, before)                                                      \
+  extern "C" [[gnu::used]] void* before_##name##_call(                                    \
+      [[maybe_unused]] const privbox::preload::Call& call) {                              \
+    before;                                                                               \
+    return reinterpret_cast<void*>(PRIVBOX_NEXT(void(), name));                           \
+  }                                                                                       \
+  asm(".pushsection .text; .globl " #name "; .type " #name ", @function; " #name          \
+      ": .cfi_startproc; endbr64; lea before_" #name                                      \
+      "_call(%rip), %r11; jmp privbox_forward; .cfi_endproc; .size " #name ", . - " #name \
+      "; .popsection");
+
+// Defines `name`, whose arguments are at most six integers or pointers, as: return `answer` if
+// there is one, or else call the hidden function.
+#define PRIVBOX_ANSWER(name, answer)                                                       \
+  PRIVBOX_EXPORT long own_##name(long, long, long, long, long, long) asm(#name);           \
+  long own_##name(long a, long b, long c, long d, long e, long f) {                        \
+    if (const Answer known = (answer)) return with_errno(*known);                          \
+    return PRIVBOX_NEXT(long(long, long, long, long, long, long), name)(a, b, c, d, e, f); \
+  }

@@ -1,0 +1,71 @@
+// SPDX-License-Identifier: MIT
+// When batching starts in a process, and when it ends for good.
+#include <dlfcn.h>
+
+#include "../preload/protocol.hpp"
+#include "batching.hpp"
+
+namespace privbox::preload {
+namespace {
+
+constinit Choice requested;
+constinit Relaxed<i64> owner;
+constinit std::atomic<bool> has_ended;
+
+}  // namespace
+
+// dlsym is one of the functions that this library hides.
+void* find_next(const char* name) {
+  using Find = void*(void*, const char*);
+  void* find = dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.2.5");
+  if (std::string_view(name) == "dlsym") return find;
+  // Not a tail call: RTLD_NEXT counts from the caller.
+  void* volatile found = reinterpret_cast<Find*>(find)(RTLD_NEXT, name);
+  return found;
+}
+
+bool is_batching() { return !has_ended.load(std::memory_order_acquire); }
+
+bool owns_memory() { return owner == 0 || owner == system_call(SYS_getpid); }
+
+void share_all_sockets() {
+  sockets.for_each_known([](int, Socket& socket) { socket.pass_through(); });
+  Process::deliver_all();
+}
+
+void end_batching(const char* reason, ...) {
+  if (!is_batching() || !owns_memory()) return;
+  Process::stop();
+  share_all_sockets();
+  stop_watch();
+  if (has_ended.exchange(true)) return;
+  std::array<char, 512> text;
+  va_list arguments;
+  va_start(arguments, reason);
+  std::vsnprintf(text.data(), text.size(), reason, arguments);
+  va_end(arguments);
+  print(2, "privbox: not batching %s: %s.\n  It runs as it does without --batch.\n",
+        program_invocation_name, text.data());
+}
+
+void start_thread() {
+  if (const Failure failure = Process::start_thread()) {
+    report_failure(Process::choice(), failure);
+    end_process(1);
+  }
+}
+
+}  // namespace privbox::preload
+
+using namespace privbox::preload;
+
+FindBatchFigures* privbox_start_batching(const char* choice) {
+  requested = choice_named(choice).value_or(Choice::off);
+  owner = system_call(SYS_getpid);
+  Process::configure([] { return requested; });
+  pthread_atfork(share_all_sockets, nullptr, [] {
+    owner = system_call(SYS_getpid);
+    forget_watch();
+  });
+  return Process::figures;
+}
