@@ -61,7 +61,7 @@ endif()
 add_subdirectory(cli)
 if(BUILD_TESTING)
   foreach(part IN ITEMS examples integrations benchmarks
-      tests/base tests/verifier tests/kernel tests/vault_kernel tests/library tests/domain
+      tests/base tests/batch tests/verifier tests/kernel tests/vault_kernel tests/library tests/domain
       tests/tools tests/ship tests/vault)
     add_subdirectory(${part})
   endforeach()

@@ -109,6 +109,14 @@ inline Answer before_plain_read(int fd) {
   return found > 0 ? std::nullopt : late_error_of(*socket);
 }
 
+// The read may block, or be tried again and again for the answer to what is held.
+inline void send_before_reading(const Socket& socket) {
+  Loop* loop = this_thread.loop;
+  if (loop == nullptr || !loop->holds()) return;
+  const std::scoped_lock locked(*loop);
+  socket.kind == Socket::Kind::stream ? loop->send_if_overdue() : loop->send();
+}
+
 inline Answer before_read(int fd, void* data, u64 size, int flags) {
   Socket* socket = known_socket(fd);
   if (socket == nullptr) return std::nullopt;
@@ -117,21 +125,29 @@ inline Answer before_read(int fd, void* data, u64 size, int flags) {
                           socket->reader.compare_exchange_strong(last, this_thread.loop);
     if (!is_first && last != socket) socket->reader = socket;
   }
-  const bool is_ordinary = (flags & ~(MSG_PEEK | MSG_DONTWAIT)) == 0;
+  // But for the first, these change nothing on a socket that does not block.
+  constexpr int kOrdinary = MSG_PEEK | MSG_DONTWAIT | MSG_WAITALL | MSG_NOSIGNAL | MSG_CMSG_CLOEXEC;
+  const bool is_ordinary = (flags & ~kOrdinary) == 0;
   if (!is_ordinary) socket->may_read_ahead = false;
   Answer answer;
   with_holder(*socket, [&](Loop& loop) {
     if (socket->unread == nullptr || (flags & (MSG_OOB | MSG_ERRQUEUE)) != 0) return;
     answer = is_ordinary ? loop.take(*socket, data, size, flags) : -EBUSY;
   });
-  return answer ? answer : before_plain_read(fd);
+  if (answer) return answer;
+  send_before_reading(*socket);
+  return before_plain_read(fd);
 }
 
+// The caller may add the kernel's bytes to these, so the next read looks there too.
 inline u32 unread_bytes(int fd) {
   u32 size = 0;
   if (Socket* socket = known_socket(fd)) {
-    with_holder(*socket,
-                [&](Loop&) { size = socket->unread != nullptr ? socket->unread->size() : 0; });
+    with_holder(*socket, [&](Loop&) {
+      if (socket->unread == nullptr) return;
+      socket->unread->is_all = false;
+      size = socket->unread->size();
+    });
   }
   return size;
 }
@@ -198,7 +214,7 @@ int watch(int epoll, int operation, int fd, epoll_event* event, Control control)
   const bool is_second = !is_ours && socket->interest != 0;
   if (is_second) socket->may_read_ahead = false;
   // Only the holder's own waits can report what it has read ahead, and not just once.
-  const bool newly_reads = (event->events & ~(is_ours ? socket->interest : 0U) & EPOLLIN) != 0;
+  const bool newly_reads = (event->events & EPOLLIN) != 0 && !is_owed_event(*socket, epoll);
   const bool is_elsewhere = is_second || socket->holder != this_thread.loop;
   const bool has_unread = unread_bytes(fd) != 0;
   if (has_unread && ((newly_reads && is_elsewhere) || (event->events & EPOLLONESHOT) != 0)) {

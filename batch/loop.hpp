@@ -181,7 +181,7 @@ class Loop {
 
   Lock lock_;
   u32 least_;
-  bool holds_ = false;
+  Relaxed<bool> holds_;
   u32 debt_ = 0;
   u32 crowded_waits_ = 0;
   u64 held_since_ = 0;

@@ -43,7 +43,11 @@ class Requests {
                          MSG_DONTWAIT | (flags & MSG_PEEK));
       note_error(socket, more);
     }
-    if ((flags & MSG_PEEK) == 0) buffer.start += taken;
+    if ((flags & MSG_PEEK) == 0) {
+      buffer.start += taken;
+    } else {
+      buffer.is_all = false;  // The program may peek until more has come.
+    }
     if (buffer.size() == 0) drop(socket);
     return static_cast<i64>(taken) + std::max<i64>(more, 0);
   }
@@ -83,14 +87,6 @@ class Requests {
   }
 
  private:
-  static bool wants_to_read(const Socket& socket, int epoll) {
-    return is_watched_in(socket, epoll) && (socket.interest & EPOLLIN) != 0;
-  }
-
-  static bool is_owed_event(const Socket& socket, int epoll) {
-    return wants_to_read(socket, epoll) && !((socket.interest & EPOLLET) != 0 && socket.reported);
-  }
-
   static void note_error(Socket& socket, i64 result) {
     if (result < 0 && !is_temporary(result)) socket.late_error = static_cast<int>(-result);
   }

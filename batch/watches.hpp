@@ -29,6 +29,15 @@ inline bool is_watched_in(const Socket& socket, int epoll) {
   return socket.interest != 0 && socket.epoll == epoll;
 }
 
+inline bool wants_to_read(const Socket& socket, int epoll) {
+  return is_watched_in(socket, epoll) && (socket.interest & EPOLLIN) != 0;
+}
+
+// If it has bytes that were read ahead.
+inline bool is_owed_event(const Socket& socket, int epoll) {
+  return wants_to_read(socket, epoll) && !((socket.interest & EPOLLET) != 0 && socket.reported);
+}
+
 inline void record_watch(Socket& socket, int epoll, const epoll_event& event) {
   socket.data = event.data.u64;
   socket.epoll = epoll;
