@@ -10,22 +10,31 @@ size_t value_size(const Server& server, const Shape& shape) {
   return shape.large_values ? largest_value : server.value_size;
 }
 
-Side ours(const char* name, const char* back_end, const char* mode = nullptr) {
-  Side side{name, Build::privbox, {{"PRIVBOX_BATCH", back_end}}};
-  if (mode != nullptr) side.variables["PRIVBOX_MODE"] = mode;
-  return side;
+// With no mode named, a patched kernel would box the server.
+Side ours(const char* name, const char* back_end, const char* mode = "off") {
+  return {name, Build::privbox, {{"PRIVBOX_BATCH", back_end}, {"PRIVBOX_MODE", mode}}};
 }
 
 std::vector<std::string> privbox_run(const Side& side) {
   std::vector<std::string> words{"privbox", "run", "--batch"};
-  if (const auto mode = side.variables.find("PRIVBOX_MODE"); mode != side.variables.end()) {
-    words.insert(words.end(), {"--mode", mode->second});
+  if (const std::string mode = side.setting("PRIVBOX_MODE"); mode != "auto") {
+    words.insert(words.end(), {"--mode", mode});
   }
   words.emplace_back("--");
   return words;
 }
 
 }  // namespace
+
+std::string Side::setting(const std::string& variable) const {
+  const auto found = variables.find(variable);
+  return found == variables.end() ? "auto" : found->second;
+}
+
+bool Side::is_boxed() const {
+  const std::string mode = setting("PRIVBOX_MODE");
+  return mode == "user" || mode == "kernel";
+}
 
 const std::vector<Server>& known_servers() {
   constexpr size_t welcome_page_size = 615;

@@ -24,6 +24,10 @@ struct Side {
   Build build;
   std::map<std::string, std::string> variables{};  // its stats lines must bear these out
   std::string directory{};                         // of its programs, if not beside this one
+
+  // "auto" if the side does not set the variable.
+  [[nodiscard]] std::string setting(const std::string& variable) const;
+  [[nodiscard]] bool is_boxed() const;
 };
 
 struct Server {

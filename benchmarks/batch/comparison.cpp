@@ -38,6 +38,9 @@ class Contender {
         server_(launch_for(server, shape, side, plan.nginx), Transport::tcp),
         client_(server_.connect(shape.connections), protocol_for(server, shape),
                 reconnection(shape)) {
+    // A box is optimised after so much work, however long that takes.
+    constexpr size_t requests_to_optimise = 30'000;
+    if (side.is_boxed()) record.requests += requests(client_.run(requests_to_optimise / depth_));
     serve(std::chrono::milliseconds(plan.warm_ms));
     processes_ = server_.processes();
     for (Samples* samples : {&record.cpu_ns, &record.wall_ns, &record.p99_us}) {

@@ -20,7 +20,7 @@ Measures requests per second of server CPU, and p99, over stock. All sides run a
   --sides=LIST    besides stock (default: again,default,uring,calls,boxed):
                     again              stock once more, which shows the noise
                     default            ours, with no setting
-                    uring, calls, off  ours, with that PRIVBOX_BATCH
+                    uring, calls, off  ours, unboxed, with that PRIVBOX_BATCH
                     boxed, ring0       calls, in mode user and in mode kernel
   --preload=NAME=LIBRARY[,VARIABLE=VALUE...]
                   one more side: stock, with this in LD_PRELOAD

@@ -15,18 +15,13 @@ std::string field(const std::string& line, const std::string& name) {
   return line.substr(start, line.find_first_of("\",}", start) - start);
 }
 
-std::string setting(const Side& side, const std::string& variable) {
-  const auto found = side.variables.find(variable);
-  return found == side.variables.end() ? "auto" : found->second;
-}
-
 }  // namespace
 
 Account checked_account(const Side& side, const std::vector<std::string>& lines) {
   Account account;
   if (side.build == Build::stock) return account;
-  const std::string back_end = setting(side, "PRIVBOX_BATCH");
-  const std::string mode = setting(side, "PRIVBOX_MODE");
+  const std::string back_end = side.setting("PRIVBOX_BATCH");
+  const std::string mode = side.setting("PRIVBOX_MODE");
   const auto wrong_back_end = [&](const std::string& ran) {
     return std::runtime_error("its stats say batch " + ran + ", with PRIVBOX_BATCH " + back_end);
   };
@@ -42,7 +37,7 @@ Account checked_account(const Side& side, const std::vector<std::string>& lines)
     account.batched_calls += std::stod(field(line, "batched_calls"));
   }
   if (account.back_end == "off" && back_end != "off") throw wrong_back_end("off");
-  if ((mode == "user" || mode == "kernel") && account.gate_calls == 0) {
+  if (side.is_boxed() && account.gate_calls == 0) {
     throw std::runtime_error("no call went through the gate in mode " + mode);
   }
   return account;

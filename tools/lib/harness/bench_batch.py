@@ -73,10 +73,10 @@ def measure(quick: bool, extra_sides: Sequence[str]) -> Results:
 
 
 def count_in_guest(servers: Sequence[str], extra_sides: Sequence[str]) -> Results:
-    """Only the counts of calls mean anything there."""
+    """Its clock counts instructions, so the host's load adds no calls of the servers' timers."""
     options = [f"--servers={','.join(servers)}", "--sides=uring,calls,ring0", *extra_sides]
-    effort = ["--starts=1", "--rounds=1", "--slice_ms=250", "--warm_ms=1000"]
-    return compare([*options, *effort], ["--pti", "off"])
+    effort = ["--starts=1", "--rounds=1", "--warm_ms=20"]
+    return compare([*options, *effort], ["--icount", "--pti", "off"])
 
 
 def project(
