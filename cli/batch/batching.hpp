@@ -24,13 +24,23 @@ void start_thread();
 // Before another process gets the descriptors.
 void share_all_sockets();
 
+// Before a call that may end the process.
+void deliver_everything();
+
 // Before a message that may carry descriptors.
 void share_sockets_in(const msghdr* message);
 
 void before_close_range(u32 first, u32 last);
 
-// Ends batching if code that was loaded since the last call could write behind our back.
-void check_new_code();
+// These end batching if code could write behind our back. The second looks at what is new.
+void check_first_code();
+void check_new_code(Loop& loop);
+
+// While it is not 0, no turn is batched.
+constinit inline std::atomic<u32> forks_under_way;
+
+// How many of the program's handlers this thread has run.
+constinit inline thread_local Relaxed<u32> handlers_run [[gnu::tls_model("initial-exec")]];
 
 // Before the program installs a seccomp filter. Null stands for the strict mode.
 void before_filter(const sock_fprog* filter);

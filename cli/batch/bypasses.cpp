@@ -58,32 +58,13 @@ bool makes_system_calls(const dl_phdr_info& object) {
 
 constinit std::atomic<u64> loads_checked;
 
-void before_load(const Call& call) {
-  if ((call.arguments[1] & RTLD_DEEPBIND) != 0) end_batching("it loads code with RTLD_DEEPBIND");
-  // Nothing more is held before the next turn, which checks the new code.
-  Process::deliver_all();
-}
+struct Search {
+  u64 loads;
+  std::array<char, 256> culprit;
+};
 
-void before_lookup(const Call& call) {
-  constexpr std::array<std::string_view, 19> kWriters = {
-      "write",    "writev",     "send",   "sendto",  "sendmsg",  "sendmmsg", "sendfile",
-      "pwritev2", "sendfile64", "splice", "close",   "shutdown", "dup",      "dup2",
-      "dup3",     "fcntl",      "fdopen", "dprintf", "syscall"};
-  const char* name = call.pointer<const char>(1);
-  if (call.pointer<void>(0) == RTLD_DEFAULT || name == nullptr) return;
-  if (std::ranges::find(kWriters, name) == kWriters.end()) return;
-  Dl_info caller{};
-  if (dladdr(call.caller, &caller) != 0 && is_trusted(caller.dli_fname)) return;
-  end_batching("it looks up glibc's %s by itself", name);
-}
-
-}  // namespace
-
-void check_new_code() {
-  struct Search {
-    u64 loads;
-    std::array<char, 256> culprit;
-  } search;
+Search search_new_code() {
+  Search search;
   search.culprit[0] = '\0';
   dl_iterate_phdr(
       [](dl_phdr_info* object, std::size_t, void* data) {
@@ -96,10 +77,53 @@ void check_new_code() {
         return 1;
       },
       &search);
+  return search;
+}
+
+void conclude(const Search& search) {
   if (search.culprit[0] != '\0') {
     end_batching("%s makes system calls without glibc", search.culprit.data());
   }
   if (loads_checked != search.loads) loads_checked = search.loads;
+}
+
+void before_load(const Call& call) {
+  if ((call.arguments[1] & RTLD_DEEPBIND) != 0) end_batching("it loads code with RTLD_DEEPBIND");
+  // Nothing more is held before the next turn, which checks the new code.
+  deliver_everything();
+}
+
+void before_lookup(const Call& call) {
+  // clang-format off
+  constexpr auto kWriters = std::to_array<std::string_view>({
+      "write", "__write", "writev", "pwritev2", "pwritev64v2", "send", "__send", "sendto",
+      "sendmsg", "sendmmsg", "sendfile", "sendfile64", "splice", "close", "__close", "close_range",
+      "closefrom", "shutdown", "dup", "dup2", "dup3", "fcntl", "fcntl64", "fdopen", "dprintf",
+      "vdprintf", "syscall"});
+  // clang-format on
+  const char* name = call.pointer<const char>(1);
+  if (call.pointer<void>(0) == RTLD_DEFAULT || name == nullptr) return;
+  if (std::ranges::find(kWriters, name) == kWriters.end()) return;
+  Dl_info caller{};
+  if (dladdr(call.caller, &caller) != 0 && is_trusted(caller.dli_fname)) return;
+  end_batching("it looks up glibc's %s by itself", name);
+}
+
+}  // namespace
+
+void check_first_code() {
+  if (loads_checked == 0) conclude(search_new_code());
+}
+
+// The loader's lock would stay taken in the child of a fork, or after a handler's jump. A fork
+// waits for the loop's lock, and so do handlers.
+void check_new_code(Loop& loop) {
+  std::unique_lock locked(loop);
+  if (forks_under_way != 0) return loop.stop_holding();
+  const Search search = search_new_code();
+  if (search.culprit[0] != '\0') loop.stop_holding();
+  locked.unlock();
+  conclude(search);
 }
 
 PRIVBOX_BEFORE(dlopen, before_load(call))

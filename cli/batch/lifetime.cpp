@@ -12,6 +12,19 @@ constinit Choice requested;
 constinit Relaxed<i64> owner;
 constinit std::atomic<bool> has_ended;
 
+void before_fork() {
+  ++forks_under_way;
+  share_all_sockets();
+}
+
+void after_fork() { --forks_under_way; }
+
+void after_fork_in_child() {
+  forks_under_way = 0;
+  owner = system_call(SYS_getpid);
+  forget_watch();
+}
+
 }  // namespace
 
 // dlsym is one of the functions that this library hides.
@@ -28,9 +41,13 @@ bool is_batching() { return !has_ended.load(std::memory_order_acquire); }
 
 bool owns_memory() { return owner == 0 || owner == system_call(SYS_getpid); }
 
+void deliver_everything() {
+  if (is_batching()) Process::deliver_all();
+}
+
 void share_all_sockets() {
   sockets.for_each_known([](int, Socket& socket) { socket.pass_through(); });
-  Process::deliver_all();
+  deliver_everything();
 }
 
 void end_batching(const char* reason, ...) {
@@ -38,6 +55,10 @@ void end_batching(const char* reason, ...) {
   Process::stop();
   share_all_sockets();
   stop_watch();
+  // So that no lock is taken again: a filter may kill for the calls that put a signal off.
+  sockets.for_each_known([](int, Socket& socket) {
+    if (socket.late_error == 0) forget(socket);
+  });
   if (has_ended.exchange(true)) return;
   std::array<char, 512> text;
   va_list arguments;
@@ -63,9 +84,6 @@ FindBatchFigures* privbox_start_batching(const char* choice) {
   requested = choice_named(choice).value_or(Choice::off);
   owner = system_call(SYS_getpid);
   Process::configure([] { return requested; });
-  pthread_atfork(share_all_sockets, nullptr, [] {
-    owner = system_call(SYS_getpid);
-    forget_watch();
-  });
+  pthread_atfork(before_fork, after_fork, after_fork_in_child);
   return Process::figures;
 }

@@ -14,6 +14,12 @@ void before_bare_fork() { end_batching("it starts a process without fork()"); }
 // process with one thread. It starts again at the next busy turn.
 void before_restriction() { stop_watch(); }
 
+// A socket is known by its number, which would name two things.
+void before_unshare(long flags) {
+  if ((flags & CLONE_FILES) != 0) end_batching("a thread takes descriptors of its own");
+  before_restriction();
+}
+
 void before_seccomp(bool is_strict, const sock_fprog* filter) {
   before_restriction();
   if (is_strict || filter != nullptr) before_filter(is_strict ? nullptr : filter);
@@ -66,7 +72,9 @@ void before_any_call(const Call& call) {
       return;
     case SYS_prctl:
       return before_prctl(a, b, c);
-    case SYS_unshare: case SYS_setns: case SYS_capset: case SYS_landlock_restrict_self:
+    case SYS_unshare:
+      return before_unshare(a);
+    case SYS_setns: case SYS_capset: case SYS_landlock_restrict_self:
     case SYS_setuid: case SYS_setreuid: case SYS_setresuid: case SYS_setgid: case SYS_setregid:
     case SYS_setresgid: case SYS_setgroups:
       return before_restriction();
@@ -81,7 +89,7 @@ void before_any_call(const Call& call) {
 }  // namespace
 
 #define PRIVBOX_SHARES(name) PRIVBOX_BEFORE(name, share_all_sockets())
-#define PRIVBOX_MAY_END(name) PRIVBOX_BEFORE(name, Process::deliver_all())
+#define PRIVBOX_MAY_END(name) PRIVBOX_BEFORE(name, deliver_everything())
 
 // fork itself is seen by an atfork handler.
 // clang-format off
@@ -100,7 +108,7 @@ PRIVBOX_MAY_END(pthread_kill)
 
 PRIVBOX_BEFORE(clone, before_bare_fork())
 PRIVBOX_BEFORE(_Fork, before_bare_fork())
-PRIVBOX_BEFORE(unshare, share_all_sockets(); before_restriction())
+PRIVBOX_BEFORE(unshare, before_unshare(call.arguments[0]))
 PRIVBOX_BEFORE(setns, before_restriction())
 PRIVBOX_BEFORE(capset, before_restriction())
 PRIVBOX_BEFORE(prctl, before_prctl(call.arguments[0], call.arguments[1], call.arguments[2]))

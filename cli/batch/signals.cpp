@@ -19,7 +19,13 @@ int next_sigaction(int signal, const struct sigaction* action, struct sigaction*
 // On x86-64 every handler is given all three arguments, but `info` is filled only on request.
 void handle_or_defer(int signal, siginfo_t* info, void* context) {
   if (this_thread.locks == 0) {
-    return pointer_to<Handler>(address_of(handlers[signal].load()))(signal, info, context);
+    handlers_run = handlers_run + 1;
+    // If the handler's own write unblocked these, its return would block them for good.
+    const u64 deferred = this_thread.deferred_signals;
+    this_thread.deferred_signals = 0;
+    pointer_to<Handler>(address_of(handlers[signal].load()))(signal, info, context);
+    this_thread.deferred_signals = deferred;
+    return;
   }
   // The return from this handler sets the mask from `context`.
   const u64 all = ~u64{0};
@@ -87,6 +93,7 @@ PRIVBOX_EXPORT int sigaction(int signal, const struct sigaction* action,
   }
 
 PRIVBOX_SETS_HANDLER(signal)
+PRIVBOX_SETS_HANDLER(ssignal)
 PRIVBOX_SETS_HANDLER(bsd_signal)
 PRIVBOX_SETS_HANDLER(sysv_signal)
 PRIVBOX_SETS_HANDLER(__sysv_signal)

@@ -7,16 +7,21 @@ namespace {
 
 template <class Block>
 int take_turn(int epoll, epoll_event* events, int most, int timeout, Block block) {
+  const u32 handlers_before = handlers_run;
   if (is_batching() && (this_thread.loop == nullptr || this_thread.loop->needs_back_end)) {
     const int saved_errno = errno;
-    check_new_code();
+    check_first_code();
     if (is_batching()) start_thread();
     errno = saved_errno;
   }
   if (!is_batching()) return block(most, timeout);
-  const int count = batch::core::wait(epoll, events, most, timeout, block);
+  const int count = batch::core::wait(epoll, events, most, timeout, [&](int room, int slice) {
+    // A signal that came while the replies were sent has come during the program's wait.
+    if (handlers_run != handlers_before && slice != 0) return static_cast<int>(with_errno(-EINTR));
+    return block(room, slice);
+  });
   if (Loop* loop = own_loop(); loop != nullptr && loop->holds()) {
-    check_new_code();
+    check_new_code(*loop);
     if (!keep_watch()) {
       const std::scoped_lock locked(*loop);
       loop->stop_holding();
@@ -44,12 +49,13 @@ PRIVBOX_EXPORT int epoll_pwait(int epoll, epoll_event* events, int most, int tim
 // Its timeout is not cut into slices, so a backlog is the watchdog's to send.
 PRIVBOX_EXPORT int epoll_pwait2(int epoll, epoll_event* events, int most, const timespec* timeout,
                                 const sigset_t* mask) {
-  return take_turn(epoll, events, most, 0, [=](int room, int) {
+  const bool may_block = timeout == nullptr || timeout->tv_sec != 0 || timeout->tv_nsec != 0;
+  return take_turn(epoll, events, most, may_block ? 1 : 0, [=](int room, int) {
     return PRIVBOX_NEXT(decltype(epoll_pwait2), epoll_pwait2)(epoll, events, room, timeout, mask);
   });
 }
 
-#define PRIVBOX_WAITS(name) PRIVBOX_BEFORE(name, send_own())
+#define PRIVBOX_WAITS(name) PRIVBOX_BEFORE(name, if (is_batching()) send_own())
 
 // clang-format off
 PRIVBOX_WAITS(poll) PRIVBOX_WAITS(__poll_chk) PRIVBOX_WAITS(ppoll) PRIVBOX_WAITS(__ppoll_chk)

@@ -12,13 +12,28 @@ constexpr int kIdleTicks = 200;
 struct Watch {
   Lock lock;
   pthread_t thread{};
-  bool is_joinable = false;
+  std::atomic<bool> is_joinable = false;
   std::atomic<i64> id = 0;
   std::atomic<bool> is_running = false;
   Relaxed<bool> saw_turn;
 };
 
 constinit Watch watchdog;
+
+// Not glibc's own signals: setuid waits until each thread has taken one.
+class ProgramSignalsBlocked {
+ public:
+  ProgramSignalsBlocked() {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, &before_);
+  }
+  ProgramSignalsBlocked(const ProgramSignalsBlocked&) = delete;
+  ~ProgramSignalsBlocked() { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+
+ private:
+  sigset_t before_{};
+};
 
 // Returns whether any backlog is left.
 bool help_loops(bool is_leaving) {
@@ -46,12 +61,13 @@ void* keep_watching(void*) {
 
 // Calls that need a process with one thread fail until the kernel has let go of it too.
 void join() {
-  if (!std::exchange(watchdog.is_joinable, false)) return;
+  if (!watchdog.is_joinable) return;
   int state = 0;
   pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &state);
   pthread_join(watchdog.thread, nullptr);
   pthread_setcancelstate(state, nullptr);
   while (system_call(SYS_tgkill, system_call(SYS_getpid), watchdog.id, 0) == 0) pause_for(1);
+  watchdog.is_joinable = false;
 }
 
 }  // namespace
@@ -61,7 +77,7 @@ bool keep_watch() {
   if (watchdog.is_running) return true;
   const int saved_errno = errno;
   // The thread inherits the mask, and so takes none of the program's signals.
-  const SignalsBlocked blocked;
+  const ProgramSignalsBlocked blocked;
   const std::scoped_lock locked(watchdog.lock);
   if (!watchdog.is_running && !has_stopped) {
     join();
@@ -74,11 +90,14 @@ bool keep_watch() {
 }
 
 void stop_watch() {
-  if (!watchdog.is_joinable || !owns_memory()) return;
-  const SignalsBlocked blocked;
+  // In a fault's handler, the watchdog may be waiting for this thread's lock.
+  if (!watchdog.is_joinable || this_thread.locks != 0 || !owns_memory()) return;
+  const ProgramSignalsBlocked blocked;
   const std::scoped_lock locked(watchdog.lock);
   watchdog.is_running = false;
   join();
+  // Nobody else may be left to send a backlog.
+  deliver_everything();
 }
 
 void forget_watch() { new (&watchdog) Watch; }
