@@ -1,9 +1,10 @@
 /* SPDX-License-Identifier: MIT */
-#include "privbox_loop.h"
+#include "server.h"
 
+/* These come second, since server.h chooses what the system's headers declare. */
 #include <privbox.h>
 
-#include "server.h"
+#include "privbox_loop.h"
 
 /* ae.c's, which redis-cli links too. */
 extern int (*aeEpollCtl)(int, int, int, struct epoll_event*);
