@@ -13,3 +13,6 @@ target_link_libraries(example-echo-c PRIVATE privbox::c)
 
 add_executable(example-asio asio.cpp)
 target_link_libraries(example-asio PRIVATE privbox::compiled)
+
+add_executable(example-batch batch.cpp)
+target_link_libraries(example-batch PRIVATE privbox::compiled privbox::batch)
