@@ -9,6 +9,7 @@
 
 namespace {
 
+using Reads = Connected;
 ON_EACH_TRANSPORT(Reads);
 
 TEST_P(Reads, WhatIsLeftStaysReadable) {

@@ -200,6 +200,5 @@ class Connected : public Batched, public testing::WithParamInterface<Transport> 
 };
 
 #define ON_EACH_TRANSPORT(suite)                                                         \
-  using suite = Connected;                                                               \
   INSTANTIATE_TEST_SUITE_P(On, suite, testing::Values(Transport::tcp, Transport::local), \
                            [](const auto& run) { return run.index == 0 ? "Tcp" : "Unix"; })

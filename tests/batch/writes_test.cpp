@@ -11,6 +11,7 @@
 
 namespace {
 
+using Writes = Connected;
 ON_EACH_TRANSPORT(Writes);
 
 TEST_P(Writes, TheRestOfAShortSendFollows) {

@@ -23,6 +23,19 @@ FETCH = """include(FetchContent)
 FetchContent_Declare(privbox GIT_REPOSITORY "file://{url}" GIT_TAG main)
 FetchContent_MakeAvailable(privbox)"""
 FIND = "find_package(privbox 0.1 REQUIRED)"
+BATCHING_PROJECT = f"""cmake_minimum_required(VERSION 3.21)
+project(user C CXX)
+set(CMAKE_CXX_STANDARD 20)
+{FIND}
+add_executable(start start.cpp)
+target_link_libraries(start PRIVATE privbox::batch)
+add_executable(subject subject.c)
+target_link_libraries(subject PRIVATE privbox::c privbox::batch seccomp)
+"""
+BATCHING_CXX = """#include <cstdio>
+#include <privbox/batch.hpp>
+int main() { return privbox::batch::start() != 0 || std::puts(privbox::batch::back_end()) < 0; }
+"""
 
 
 class Installing(unittest.TestCase):
@@ -67,6 +80,24 @@ class Installing(unittest.TestCase):
         command = ["sh", "-ec", script, "sh", packaged, fetched, self.deb]
         output = output_of(guest_command(command, "--cpus", "1")).decode()
         self.assertEqual(output, 2 * "1000 system calls from ring 0\n" + "installed\n")
+
+    def test_both_batching_headers_work_from_the_deb(self):
+        project = self.directory / "batching"
+        project.mkdir()
+        shutil.copy(ROOT / "tests/batch/subject.c", project)
+        (project / "start.cpp").write_text(BATCHING_CXX)
+        (project / "CMakeLists.txt").write_text(BATCHING_PROJECT)
+        prefix = f"-DCMAKE_PREFIX_PATH={self.prefix}"
+        output_of(["cmake", "-G", "Ninja", "-B", "build", prefix], project)
+        output_of(["cmake", "--build", "build"], project)
+        by_calls = ["env", "PRIVBOX_BATCH=calls"]
+        self.assertEqual(output_of([*by_calls, project / "build/start"]), b"calls\n")
+        self.assertRegex(output_of([*by_calls, project / "build/subject"]), rb"^calls [1-9]")
+
+    def test_run_finds_its_batching_library_in_the_deb(self):
+        command = [self.prefix / "bin/privbox", "run", "--batch", "--", "cat", "/proc/self/maps"]
+        [library] = self.prefix.resolve().rglob("libprivbox-batch.so")
+        self.assertIn(str(library), output_of(command).decode())
 
     def test_apt_accepts_the_deb(self):
         plan = output_of(["apt-get", "install", "--simulate", "--reinstall", self.deb]).decode()

@@ -3,14 +3,13 @@
 
 import contextlib
 import signal
-import ssl
 import tempfile
 import time
 import unittest
 
+from batch_checks import certificate_and_key, with_tls
 from server_checks import MODE, HostChecks, ServerChecks
 
-from harness.common import built
 from harness.measure import footprint
 from harness.servers import Memcached
 
@@ -84,15 +83,13 @@ class DropPrivilegesTest(ServerChecks, unittest.TestCase):
         self.assertIn(b"value", self.start_filtered(*options).ask(b"get key\r\n", b"END\r\n"))
 
     def test_tls(self):
-        keys = built("servers/memcached/stock/t")
+        certificate, key = certificate_and_key()
         # As root it would become nobody, who may not be able to read the build directory.
-        files = f"ssl_chain_cert={keys}/server_crt.pem,ssl_key={keys}/server_key.pem"
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        files = f"ssl_chain_cert={certificate},ssl_key={key}"
 
         class Secure(Memcached):
             def connect(self):
-                return context.wrap_socket(super().connect())
+                return with_tls(super().connect())
 
         with Secure(MODE, ["-u", "root", "-Z", "-o", f"drop_privileges,{files}"]) as server:
             self.assert_filtered(server)
