@@ -12,6 +12,20 @@ constinit Choice requested;
 constinit Relaxed<i64> owner;
 constinit std::atomic<bool> has_ended;
 
+struct Cause {
+  const char* reason;
+  std::array<char, 256> subject;
+};
+
+constinit Cause cause{};
+
+void say_why() {
+  std::array<char, 512> text;
+  std::snprintf(text.data(), text.size(), cause.reason, cause.subject.data());
+  print(2, "privbox: not batching %s: %s.\n  It runs as it does without --batch.\n",
+        program_invocation_name, text.data());
+}
+
 void before_fork() {
   ++forks_under_way;
   share_all_sockets();
@@ -50,7 +64,7 @@ void share_all_sockets() {
   deliver_everything();
 }
 
-void end_batching(const char* reason, ...) {
+void end_batching(const char* reason, std::string_view subject) {
   if (!is_batching() || !owns_memory()) return;
   Process::stop();
   share_all_sockets();
@@ -60,13 +74,10 @@ void end_batching(const char* reason, ...) {
     if (socket.late_error == 0) forget(socket);
   });
   if (has_ended.exchange(true)) return;
-  std::array<char, 512> text;
-  va_list arguments;
-  va_start(arguments, reason);
-  std::vsnprintf(text.data(), text.size(), reason, arguments);
-  va_end(arguments);
-  print(2, "privbox: not batching %s: %s.\n  It runs as it does without --batch.\n",
-        program_invocation_name, text.data());
+  cause.reason = reason;
+  subject.copy(cause.subject.data(), cause.subject.size() - 1);
+  // Until the start a sanitizer may be setting itself up, and its snprintf would crash.
+  if (owner != 0) say_why();
 }
 
 void start_thread() {
@@ -83,6 +94,7 @@ using namespace privbox::preload;
 FindBatchFigures* privbox_start_batching(const char* choice) {
   requested = choice_named(choice).value_or(Choice::off);
   owner = system_call(SYS_getpid);
+  if (!is_batching()) say_why();
   Process::configure([] { return requested; });
   pthread_atfork(before_fork, after_fork, after_fork_in_child);
   return Process::figures;

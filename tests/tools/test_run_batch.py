@@ -288,6 +288,15 @@ class Choosing(Scripted):
         self.same("write", launch=unboxed, variables={"PRIVBOX_BATCH": "calls"})
         self.assert_held(1, "calls")
 
+    def test_sanitized_program_is_not_batched(self):
+        options = ["-fsanitize=address", "-static-libasan"]
+        source = b"int main(void) { return 7; }"
+        outcome_of(["gcc", *options, "-xc", "-", "-o", "sanitized"], self.scratch, given=source)
+        variables = {"ASAN_OPTIONS": "detect_leaks=0"}
+        outcome = outcome_of(batched(["./sanitized"]), self.scratch, variables)
+        self.assertEqual(outcome.status, 7)
+        self.assertRegex(outcome.errors, b"^privbox: not batching .*: it looks up glibc's")
+
     def test_one_client_is_not_batched_by_default(self):
         self.same(f"{BUSY}write", variables={"PRIVBOX_BATCH_LEAST": "2"})
         self.assertEqual(self.held(), {})
