@@ -23,6 +23,13 @@ class RunGuestTest(SubjectTest):
         unpacked("nginx")
         self.check_gated("nginx", 1500)
 
+    def test_nginx_is_batched_in_ring_0(self):
+        unpacked("nginx")
+        command = module_command("guest_unmodified", "batched-nginx", "300")
+        counts = Counts(**json_output(guest_command(command)))
+        print("batched nginx", counts)
+        self.assertGreater(counts.gate_calls, counts.requests)
+
     def test_sqlite(self):
         self.check_gated("sqlite3", 300)
 

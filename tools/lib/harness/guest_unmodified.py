@@ -16,7 +16,7 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from .common import HarnessError, environment, run_main, unpacked
+from .common import HarnessError, environment, read_stats, run_main, unpacked
 from .guest_counts import Counts, open_system_call_counter
 from .launcher import Command, boxed
 from .servers import LOOPBACK, PATIENCE_SECONDS, free_port, run_client
@@ -30,11 +30,13 @@ uwsgi_temp_path tmp; scgi_temp_path tmp; }}
 
 
 @contextlib.contextmanager
-def started(command: Command, directory: Path) -> Iterator["subprocess.Popen[str]"]:
+def started(
+    command: Command, directory: Path, batched: bool = False
+) -> Iterator["subprocess.Popen[str]"]:
     with subprocess.Popen(
-        boxed(command, "kernel", everything=False),
+        boxed(command, "kernel", everything=False, batched=batched),
         cwd=directory,
-        env=environment(),
+        env=environment(PRIVBOX_STATS=str(directory / "stats")),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -65,7 +67,7 @@ def count(pid: int, load: Callable[[], int]) -> Counts:
     return Counts(requests, calls, gated, exits)
 
 
-def count_nginx(directory: Path, requests: int) -> Counts:
+def count_nginx(directory: Path, requests: int, batched: bool = False) -> Counts:
     address = f"{LOOPBACK}:{free_port()}"
     directory.chmod(0o755)
     (directory / "index.html").write_bytes(PAGE)
@@ -93,7 +95,7 @@ def count_nginx(directory: Path, requests: int) -> Counts:
 
     nginx = unpacked("nginx") / "usr/sbin/nginx"
     command: Command = [nginx, "-p", directory, "-c", "nginx.conf", "-e", "stderr"]
-    with started(command, directory) as master:
+    with started(command, directory, batched) as master:
         deadline = time.monotonic() + PATIENCE_SECONDS
         while not (directory / "nginx.pid").exists():
             if master.poll() is not None or time.monotonic() > deadline:
@@ -105,6 +107,14 @@ def count_nginx(directory: Path, requests: int) -> Counts:
         master.send_signal(signal.SIGQUIT)
         if status := master.wait(PATIENCE_SECONDS):
             raise HarnessError(f"nginx ended with status {status}")
+    return counts
+
+
+def count_batched_nginx(directory: Path, requests: int) -> Counts:
+    counts = count_nginx(directory, requests, batched=True)
+    lines = read_stats(directory / "stats")
+    if not any(line["mode"] == "kernel" and line["batched_calls"] for line in lines):
+        raise HarnessError(f"nginx batched nothing in ring 0: {lines}")
     return counts
 
 
@@ -133,7 +143,11 @@ def count_sqlite(directory: Path, requests: int) -> Counts:
 
 
 def main() -> int:
-    programs = {"nginx": count_nginx, "sqlite3": count_sqlite}
+    programs: dict[str, Callable[[Path, int], Counts]] = {
+        "nginx": count_nginx,
+        "batched-nginx": count_batched_nginx,
+        "sqlite3": count_sqlite,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=programs)
     parser.add_argument("requests", type=int)

@@ -23,9 +23,11 @@ class Outcome:
     errors: bytes
 
 
-def boxed(command: Command, mode: str = "user", everything: bool = True) -> list[str | Path]:
-    scope = ["--all"] if everything else []
-    return [built("bin/privbox"), "run", "--mode", mode, *scope, "--", *command]
+def boxed(
+    command: Command, mode: str = "user", everything: bool = True, batched: bool = False
+) -> list[str | Path]:
+    options = ["--all"] * everything + ["--batch"] * batched
+    return [built("bin/privbox"), "run", "--mode", mode, *options, "--", *command]
 
 
 def outcome_of(
