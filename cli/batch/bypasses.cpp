@@ -58,6 +58,9 @@ bool makes_system_calls(const dl_phdr_info& object) {
 
 constinit std::atomic<u64> loads_checked;
 
+// From a thread's dlopen to its next dlsym.
+constinit thread_local bool is_loading [[gnu::tls_model("initial-exec")]] = false;
+
 struct Search {
   u64 loads;
   std::array<char, 256> culprit;
@@ -91,6 +94,15 @@ void before_load(const Call& call) {
   if ((call.arguments[1] & RTLD_DEEPBIND) != 0) end_batching("it loads code with RTLD_DEEPBIND");
   // Nothing more is held before the next turn, which checks the new code.
   deliver_everything();
+  is_loading = true;
+}
+
+// Another thread may have begun a turn during the load, and seen the code half loaded or not at
+// all.
+void after_load() {
+  constexpr u64 kNoCount = ~u64{0};
+  if (loads_checked != 0) loads_checked = kNoCount;
+  deliver_everything();
 }
 
 void before_lookup(const Call& call) {
@@ -101,6 +113,7 @@ void before_lookup(const Call& call) {
       "closefrom", "shutdown", "dup", "dup2", "dup3", "fcntl", "fcntl64", "fdopen", "dprintf",
       "vdprintf", "syscall"});
   // clang-format on
+  if (std::exchange(is_loading, false)) after_load();
   const char* name = call.pointer<const char>(1);
   if (call.pointer<void>(0) == RTLD_DEFAULT || name == nullptr) return;
   if (std::ranges::find(kWriters, name) == kWriters.end()) return;

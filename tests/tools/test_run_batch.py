@@ -148,6 +148,10 @@ class Calls(Scripted):
                 self.same(f"write {step} turn write {step} write", notice=cause)
                 self.assertEqual(self.held(), {self.back_end: 1})
 
+    def test_code_that_is_loaded_during_another_threads_turn(self):
+        self.same("racing_load turn write", notice="inline.so makes system calls")
+        self.assert_held()
+
     def test_program_with_its_own_system_calls_is_not_batched(self):
         self.same("write", server=PROGRAMS / "inline-server", notice="it makes system calls")
         self.assertEqual(self.held(), {})
@@ -181,7 +185,8 @@ class Calls(Scripted):
                 self.assert_held(1000)
 
     def test_queued_signals_all_arrive_in_order(self):
-        self.each_after_a_held_write([f"queue {BUSY}all_taken"])
+        self.same(f"queue {BUSY}all_taken")
+        self.assert_held(1000)
 
     def test_signal_during_the_send_ends_the_wait(self):
         for step in ("interrupted", "jump"):

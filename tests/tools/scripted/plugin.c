@@ -3,6 +3,12 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+extern void (*while_loading)(void);
+
+__attribute__((constructor)) static void loaded(void) {
+  if (while_loading != NULL) while_loading();
+}
+
 ssize_t plugin_write(int fd, const void* data, size_t size) {
 #ifdef INLINE
   ssize_t result = SYS_write;

@@ -16,8 +16,13 @@ static volatile int is_calm;
 
 static int timer_signal(int index) { return index == 0 ? SIGALRM : SIGRTMIN; }
 
+// Later each time that no step was done, or a slow machine would only run handlers.
 static void arm(int index) {
-  const struct itimerspec soon = {.it_value.tv_nsec = 40000 + 17000 * index};
+  static int last_seen[kTimers], stalls[kTimers];
+  stalls[index] = last_seen[index] == target->steps_done ? (stalls[index] + 1) % 1000 : 0;
+  last_seen[index] = target->steps_done;
+  const struct itimerspec soon = {.it_value.tv_nsec =
+                                      (40000 + 17000 * index) * (1 + stalls[index])};
   timer_settime(timers[index], 0, &soon, NULL);
 }
 

@@ -104,6 +104,35 @@ STEP(plugin) { write_by(c, "./plain.so", 0, "plugin_write"); }
 STEP(deepbind) { write_by(c, "./plain.so", RTLD_DEEPBIND, "plugin_write"); }
 STEP(inline) { write_by(c, "./inline.so", 0, "plugin_write"); }
 
+void (*while_loading)(void);
+static struct client* loading_for;
+static pthread_t second_loader;
+
+static void* load_and_write(void* unused) {
+  writer* function = dlsym(dlopen("./inline.so", RTLD_NOW), "plugin_write");
+  CHECK(function(loading_for->fd, "other;", 6) == 6);
+  return unused;
+}
+
+// The loader's lock keeps the other thread's dlopen waiting, while this one begins a turn.
+static void take_turn_during_load(void) {
+  while_loading = NULL;
+  CHECK(pthread_create(&second_loader, NULL, load_and_write, NULL) == 0);
+  usleep(20000);
+  const int epoll = epoll_create1(0);
+  struct epoll_event event = {.events = EPOLLOUT};
+  CHECK(epoll_ctl(epoll, EPOLL_CTL_ADD, loading_for->fd, &event) == 0);
+  CHECK(epoll_wait(epoll, &event, 1, -1) == 1);
+  step_write(loading_for);
+}
+
+STEP(racing_load) {
+  loading_for = c;
+  while_loading = take_turn_during_load;
+  CHECK(dlopen("./plain.so", RTLD_NOW) != NULL);
+  while (pthread_tryjoin_np(second_loader, NULL) != 0) sched_yield();
+}
+
 static void set_tcp(struct client* c, int name, int value) {
   CHECK(setsockopt(c->fd, IPPROTO_TCP, name, &value, sizeof value) == 0);
 }
