@@ -34,19 +34,16 @@ http {{ access_log off; client_body_temp_path tmp; proxy_temp_path tmp; fastcgi_
     location /generation {{ return 200 {generation}; }}
 }} }}
 """
-ASYNCIO = """import asyncio, socket, sys
-async def echo(reader, writer):
-    while data := await reader.read(5000):
-        writer.write(data)
-        await writer.drain()
-    writer.close()
-async def main():
-    async with await asyncio.start_server(echo, sock=socket.socket(fileno=int(sys.argv[1]))):
-        await stopped.wait()
-stopped = asyncio.Event()
+# Not with streams: they reply a turn later, and that turn is held only if it too has an event.
+ASYNCIO = """import asyncio, signal, socket, sys
+class Echo(asyncio.Protocol):
+    def connection_made(self, transport):
+        self.data_received = transport.write
 loop = asyncio.new_event_loop()
-loop.add_signal_handler(15, stopped.set)
-loop.run_until_complete(main())
+loop.add_signal_handler(signal.SIGTERM, loop.stop)
+loop.run_until_complete(loop.create_server(Echo, sock=socket.socket(fileno=int(sys.argv[1]))))
+loop.run_forever()
+loop.close()
 """
 
 
