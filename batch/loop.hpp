@@ -77,7 +77,9 @@ class Loop {
 
   bool hold(int fd, Socket& socket, Parts parts, u64 size) {
     send_if_overdue();
-    if (!holds_ || !socket.is_worth_batching(fd, is_eager()) || !socket.claim(this)) return false;
+    if (!(holds_ || looks_on_) || !socket.is_worth_batching(fd, is_eager())) return false;
+    had_chance_ = true;
+    if (!holds_ || !socket.claim(this)) return false;
     if (!replies_.has_place_for(socket, size)) {
       send();
       if (!socket.claim(this)) return false;
@@ -115,8 +117,14 @@ class Loop {
 
   // Until the next wait.
   void stop_holding() {
-    holds_ = false;
+    holds_ = looks_on_ = false;
     send();
+  }
+
+  // The same, but it still notes the chances that it misses.
+  void look_on() {
+    stop_holding();
+    looks_on_ = true;
   }
 
   // Afterwards the kernel has all that was written, but for a shortage of its memory.
@@ -135,6 +143,9 @@ class Loop {
   Requests& requests() { return requests_; }
   BackEnd& back_end() { return back_end_; }
   bool holds() const { return holds_; }
+
+  // For its own thread: whether a write could have been held since it last asked.
+  bool take_chance() { return std::exchange(had_chance_, false) || is_eager(); }
 
   Relaxed<u64> batched_calls;
   Relaxed<bool> needs_back_end;
@@ -182,6 +193,8 @@ class Loop {
   Lock lock_;
   u32 least_;
   Relaxed<bool> holds_;
+  bool looks_on_ = false;
+  bool had_chance_ = false;
   u32 debt_ = 0;
   u32 crowded_waits_ = 0;
   u64 held_since_ = 0;

@@ -47,6 +47,7 @@ void before_filter(const sock_fprog* filter);
 
 // Makes sure that a thread will send what the caller holds for too long. False if there is none.
 bool keep_watch();
+bool is_watched();
 void stop_watch();
 void forget_watch();
 

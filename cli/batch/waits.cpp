@@ -21,10 +21,12 @@ int take_turn(int epoll, epoll_event* events, int most, int timeout, Block block
     return block(room, slice);
   });
   if (Loop* loop = own_loop(); loop != nullptr && loop->holds()) {
-    check_new_code(*loop);
-    if (!keep_watch()) {
+    // A second thread makes each call dearer, so none starts until there is something to hold.
+    if (loop->take_chance() ? keep_watch() : is_watched()) {
+      check_new_code(*loop);
+    } else {
       const std::scoped_lock locked(*loop);
-      loop->stop_holding();
+      loop->look_on();
     }
   }
   return count;

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT
 // A thread that sends the replies of one that has blocked or is computing. It exists only while
-// turns are being batched, so an idle server has none.
+// replies are being held, so an idle server has none.
 #include "batching.hpp"
 
 namespace privbox::preload {
@@ -88,6 +88,8 @@ bool keep_watch() {
   errno = saved_errno;
   return watchdog.is_running;
 }
+
+bool is_watched() { return watchdog.is_running; }
 
 void stop_watch() {
   // In a fault's handler, the watchdog may be waiting for this thread's lock.
