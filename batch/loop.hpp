@@ -7,6 +7,7 @@
 
 #include "../base/lock.hpp"
 #include "back_end.hpp"
+#include "pacing.hpp"
 #include "requests.hpp"
 
 namespace privbox::batch::core {
@@ -89,7 +90,8 @@ class Loop {
       socket.release_if_empty();
       return false;
     }
-    if (replies_.empty()) held_since_ = __builtin_ia32_rdtsc();
+    if (replies_.empty()) pacing_.begin_group(__builtin_ia32_rdtsc());
+    pacing_.count_write();
     replies_.hold(fd, socket, parts);
     socket.spend(size);
     count_call();
@@ -107,11 +109,9 @@ class Loop {
     if (!replies_.empty()) replies_.send_held(transfers());
   }
 
-  // A thread that computes or blocks between its calls gains nothing, and its clients wait.
   void send_if_overdue() {
-    if (replies_.empty() || __builtin_ia32_rdtsc() - held_since_ < kOverdueTicks) return;
-    debt_ += kDebtForDelay;
-    holds_ = holds_ && is_eager();
+    if (replies_.empty() || !pacing_.is_due(__builtin_ia32_rdtsc())) return;
+    holds_ = holds_ && may_hold();
     send();
   }
 
@@ -153,11 +153,6 @@ class Loop {
   Loop* next = nullptr;
 
  private:
-  // About a millisecond. After a few delays in a row, only one turn in sixteen holds replies.
-  static constexpr u64 kOverdueTicks = 2'500'000;
-  static constexpr u32 kDebtForDelay = 16;
-  static constexpr u32 kMostDebt = 64;
-
   struct Transfers {
     void operator()(Direction direction, std::span<Transfer> group) const {
       if (this_thread.loop != loop) return transfer_by_calls(direction, group);
@@ -169,6 +164,7 @@ class Loop {
   Transfers transfers() { return {this}; }
 
   bool is_eager() const { return least_ == 1; }
+  bool may_hold() const { return pacing_.may_hold() || is_eager(); }
 
   void count_call() { batched_calls = batched_calls + 1; }
 
@@ -184,8 +180,8 @@ class Loop {
     const std::scoped_lock locked(*this);
     count = requests_.add_events(epoll, events, count);
     if (std::cmp_less(count, least_) || has_stopped) return count;
-    debt_ -= std::min<u32>(debt_, 1);
-    holds_ = debt_ < kMostDebt || is_eager();
+    pacing_.begin_turn();
+    holds_ = may_hold();
     requests_.read_ahead(events.first(count), is_eager(), transfers());
     return count;
   }
@@ -195,9 +191,8 @@ class Loop {
   Relaxed<bool> holds_;
   bool looks_on_ = false;
   bool had_chance_ = false;
-  u32 debt_ = 0;
   u32 crowded_waits_ = 0;
-  u64 held_since_ = 0;
+  Pacing pacing_;
   BackEnd back_end_;
   Replies replies_{buffers_};
   Requests requests_{this, buffers_};

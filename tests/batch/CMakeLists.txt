@@ -1,5 +1,6 @@
 # SPDX-License-Identifier: MIT
-add_executable(batch_tests boxed_test.cpp main.cpp property_test.cpp reads_test.cpp writes_test.cpp)
+add_executable(batch_tests boxed_test.cpp main.cpp pacing_test.cpp property_test.cpp reads_test.cpp
+  writes_test.cpp)
 target_link_libraries(batch_tests PRIVATE privbox::compiled privbox::batch GTest::gtest)
 
 # A process has one back end, so each has its own runs.
@@ -11,7 +12,7 @@ function(batch_test name filter)
   endforeach()
 endfunction()
 
-batch_test(hazards On/* PRIVBOX_BATCH_LEAST=1)
+batch_test(hazards On/*:Pacing.* PRIVBOX_BATCH_LEAST=1)
 batch_test(property Property.*)
 batch_test(property.always Property.* PRIVBOX_BATCH_LEAST=1)
 batch_test(boxed Boxed.* PRIVBOX_BATCH_LEAST=1 PRIVBOX_MODE=user)
