@@ -22,6 +22,21 @@ struct Rule {
   PathArguments paths{};
 };
 
+// The program may have macros of these names.
+#pragma push_macro("RULE")
+#pragma push_macro("BOTH")
+#pragma push_macro("FREE")
+#pragma push_macro("ON_DESCRIPTOR")
+#pragma push_macro("PROGRAM")
+#pragma push_macro("DENY")
+#pragma push_macro("SYS_fchmodat2")
+#undef RULE
+#undef BOTH
+#undef FREE
+#undef ON_DESCRIPTOR
+#undef PROGRAM
+#undef DENY
+
 // Debian 12's headers end before it.
 #ifndef SYS_fchmodat2
 #define SYS_fchmodat2 452
@@ -205,12 +220,13 @@ inline constexpr std::array<Rule, kCalls> kRules = [] {
   DENY(_sysctl) DENY(open_by_handle_at) DENY(name_to_handle_at) DENY(mlockall) DENY(kcmp)
   DENY(init_module) DENY(finit_module) DENY(kexec_load) DENY(reboot) DENY(iopl) DENY(ioperm)
 
-#undef DENY
-#undef PROGRAM
-#undef ON_DESCRIPTOR
-#undef FREE
-#undef BOTH
-#undef RULE
+#pragma pop_macro("RULE")
+#pragma pop_macro("BOTH")
+#pragma pop_macro("FREE")
+#pragma pop_macro("ON_DESCRIPTOR")
+#pragma pop_macro("PROGRAM")
+#pragma pop_macro("DENY")
+#pragma pop_macro("SYS_fchmodat2")
   return rules;
 }();
 // clang-format on
