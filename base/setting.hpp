@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "system.hpp"
+#include "yes_or_no.hpp"
 
 namespace privbox::base {
 
@@ -17,6 +18,23 @@ inline const char* setting(const char* name) {
 
 [[noreturn]] inline void refuse_setting(const char* name, const char* remedy) {
   print(2, "privbox: cannot use %s=\"%.200s\".\n  %s\n", name, setting(name), remedy);
+  end_process(2);
+}
+
+inline bool switch_setting(const char* name, bool fallback) {
+  const char* value = setting(name);
+  const std::optional<bool> is_on = value != nullptr ? yes_or_no(value) : fallback;
+  if (!is_on) refuse_setting(name, kYesOrNoRemedy);
+  return *is_on;
+}
+
+inline constexpr std::array<const char*, 4> kModeNames = {"off", "user", "kernel", "auto"};
+
+// The place in kModeNames of a value of PRIVBOX_MODE.
+inline u8 mode_index(const char* value) {
+  const auto* found = std::ranges::find(kModeNames, std::string_view(value));
+  if (found != kModeNames.end()) return found - kModeNames.begin();
+  print(2, "privbox: unknown PRIVBOX_MODE \"%.200s\".\n  Use auto, kernel, user or off.\n", value);
   end_process(2);
 }
 

@@ -32,12 +32,15 @@ class StatsLine {
     if (!is_wanted()) return;
     const BoxFigures boxed = box != nullptr ? box(pid) : BoxFigures{};
     const BatchFigures batched = batch != nullptr ? batch(pid) : BatchFigures{};
-    print(file_.descriptor(),
-          R"({"mode":"%s","gate_calls":%lu,"side_exits":%lu,"translated_bytes":%lu,)"
-          R"("startup_us":%lu,"pid":%ld,"batch":"%s","batched_calls":%lu})"
-          "\n",
-          boxed.mode, boxed.gate_calls, boxed.side_exits, boxed.translated_bytes, boxed.startup_us,
-          pid, batched.back_end, batched.calls);
+    std::array<char, 320> line;
+    const int length =
+        std::snprintf(line.data(), line.size(),
+                      R"({"mode":"%s","gate_calls":%lu,"side_exits":%lu,"translated_bytes":%lu,)"
+                      R"("startup_us":%lu,"pid":%ld,"batch":"%s","batched_calls":%lu})"
+                      "\n",
+                      boxed.mode, boxed.gate_calls, boxed.side_exits, boxed.translated_bytes,
+                      boxed.startup_us, pid, batched.back_end, batched.calls);
+    file_.append(line.data(), length);
   }
 
   // The box's runtime writes the line where it is linked, since it also sees _exit.

@@ -25,10 +25,9 @@ inline std::optional<Choice> choice_named(std::string_view name) {
 
 // `mode` is the box's, or null.
 inline Choice requested_choice(const char* mode = setting("PRIVBOX_MODE")) {
+  const bool is_off = mode != nullptr && mode_index(mode) == mode_index("off");
   const char* value = setting("PRIVBOX_BATCH");
-  if (value == nullptr) {
-    return mode != nullptr && std::string_view(mode) == "off" ? Choice::off : Choice::automatic;
-  }
+  if (value == nullptr) return is_off ? Choice::off : Choice::automatic;
   const std::optional<Choice> choice = choice_named(value);
   if (!choice) refuse_setting("PRIVBOX_BATCH", "Use auto, uring, calls or off.");
   return *choice;

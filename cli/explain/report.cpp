@@ -59,6 +59,13 @@ class Parser {
   bool open_ = false;
 };
 
+// Without what an editor may add: a byte order mark, a carriage return, spaces at the end.
+std::string_view trimmed(std::string_view line) {
+  constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+  if (line.starts_with(kByteOrderMark)) line.remove_prefix(kByteOrderMark.size());
+  return line.substr(0, line.find_last_not_of(" \t\r") + 1);
+}
+
 }  // namespace
 
 std::vector<ProcessReport> read_reports(const std::string& path) {
@@ -69,9 +76,14 @@ std::vector<ProcessReport> read_reports(const std::string& path) {
   try {
     for (; file.peek() != EOF; ++number) {
       file.getline(line.data(), static_cast<std::streamsize>(line.size()));
-      if (file.eof() && number > 1) throw Malformed("the report is truncated");
-      if (!file.good()) throw Malformed("this is not a report");
-      parser.add(Fields({line.data(), static_cast<std::size_t>(file.gcount() - 1)}));
+      if (file.fail()) throw Malformed("this is not a report");
+      const std::string_view text =
+          trimmed({line.data(), static_cast<std::size_t>(file.gcount() - (file.eof() ? 0 : 1))});
+      if (text.empty()) continue;
+      if (file.eof() && text != "end") {
+        throw Malformed(number > 1 ? "the report is truncated" : "this is not a report");
+      }
+      parser.add(Fields(text));
     }
     parser.require_end();
   } catch (const Malformed& fault) {

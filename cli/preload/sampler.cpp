@@ -94,9 +94,9 @@ class Line {
     return true;
   }
 
-  void write_to(int fd) {
+  void append_to(const base::ReportFile& file) {
     add("\n");
-    base::write_all(fd, text_.data(), size_);
+    file.append(text_.data(), size_);
   }
 
   std::array<char, PATH_MAX> program{};
@@ -127,7 +127,7 @@ bool write_sample(const char* wrapper, int fd) {
   if (line_taken_in.exchange(pid) == pid) return false;
   line.begin(wrapper, is_stream_transfer(wrapper, fd), now);
   _Unwind_Backtrace(add_frame, nullptr);
-  line.write_to(samples.descriptor());
+  line.append_to(samples);
   line_taken_in = 0;
   return true;
 }

@@ -17,9 +17,7 @@ class PerfMap {
  public:
   // perf sets PERF_BUILDID_DIR for the command that it starts.
   static bool is_wanted() {
-    const char* value = setting("PRIVBOX_PERF_MAP");
-    return value != nullptr ? std::string_view(value) != "0"
-                            : setting("PERF_BUILDID_DIR") != nullptr;
+    return switch_setting("PRIVBOX_PERF_MAP", setting("PERF_BUILDID_DIR") != nullptr);
   }
 
   // Appends the code that is new since the last call. Needs the runtime's lock.
@@ -42,15 +40,19 @@ class PerfMap {
       name = next;
     }
     end_line(twin.code_end());
-    if (file_.is_open()) write_all(file_.descriptor(), lines.data(), lines.size());
+    if (file_.is_open()) file_.append(lines.data(), lines.size());
   }
 
   // perf shows the names as they stand. Demangling allocates, so it has to wait for exit().
   void demangle() const {
     if (!file_.is_open() || owner_ != system_call(SYS_getpid)) return;
-    const int fd = file_.descriptor();
-    std::string mangled(std::max<off_t>(lseek(fd, 0, SEEK_END), 0), '\0');
-    if (pread(fd, mangled.data(), mangled.size(), 0) != std::ssize(mangled)) return;
+    std::string mangled;
+    file_.with_descriptor([&](int fd) {
+      mangled.resize(std::max<off_t>(lseek(fd, 0, SEEK_END), 0));
+      if (pread(fd, mangled.data(), mangled.size(), 0) != std::ssize(mangled)) mangled.clear();
+      return 0;
+    });
+    if (mangled.empty()) return;
     std::string readable;
     for (std::size_t start = 0, end = 0; (end = mangled.find('\n', start)) != std::string::npos;
          start = end + 1) {
@@ -60,7 +62,7 @@ class PerfMap {
       readable += (plain != nullptr ? line.substr(0, name) + plain : line) + '\n';
       std::free(plain);
     }
-    if (ftruncate(fd, 0) == 0) write_all(fd, readable.data(), readable.size());
+    file_.replace([&](int fd) { return write_all(fd, readable.data(), readable.size()); });
   }
 
  private:

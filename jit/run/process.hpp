@@ -97,10 +97,8 @@ class Process {
     stats_line.write(pid);
     if (report_file_.is_open()) write_report(pid);
     if (!image_file_.is_open() || pid != first_pid_) return;
-    if (const int error = write_images(image_file_.descriptor())) {
-      print(2, "privbox: cannot write PRIVBOX_IMAGE: %s.\n",
-            error == -ENODATA ? "nothing was boxed; set PRIVBOX_MODE=user" : error_text(error));
-    }
+    if (Runtime::get() != nullptr) return image_file_.replace(write_images);
+    print(2, "privbox: cannot write PRIVBOX_IMAGE: nothing was boxed; set PRIVBOX_MODE=user.\n");
   }
 
  private:
@@ -136,19 +134,36 @@ class Process {
     const Timer timer(*this);
     const int saved_errno = errno;
     requested_ = requested_mode();
+    refuse_bad_settings();
     first_pid_ = getpid();
     stats_line.open();
     stats_line.box = [](i64 pid) { return instance().figures(pid); };
-    image_file_.open("PRIVBOX_IMAGE", O_TRUNC);
+    open_image_file();
     report_file_.open("PRIVBOX_REPORT", O_APPEND);
+    roll.open();
     std::atexit([] { run_natively([] { get().at_exit(); }); });
     if (requested_ != Mode::off) start_runtime();
     errno = saved_errno;
   }
 
+  // Also where there is no box, so that a mistake shows before the program moves to one.
+  static void refuse_bad_settings() {
+    requested_tuning();
+    PerfMap::is_wanted();
+    switch_setting("PRIVBOX_VERBOSE", false);
+  }
+
+  // A program that a child runs inherits the variable, and finds the file claimed.
+  void open_image_file() {
+    image_file_.open("PRIVBOX_IMAGE", 0);
+    if (!image_file_.is_open()) return;
+    if (!image_file_.claim()) return image_file_.close();
+    image_file_.replace([](int) { return 0; });
+  }
+
   void start_runtime() {
     // A service's log is no place for a notice at every start; a developer's terminal is.
-    const bool verbose = setting("PRIVBOX_VERBOSE") != nullptr || isatty(2) != 0;
+    const bool verbose = switch_setting("PRIVBOX_VERBOSE", isatty(2) != 0);
     const Mode mode = requested_ == Mode::user ? Mode::user : Mode::kernel;
     end_boxing = [] { return run_natively([] { return get().yield_to_domains(); }); };
     if (has_domains) unavailable_ = domains_failure();
@@ -204,7 +219,7 @@ class Process {
     if (runtime == nullptr || pid != runtime->owner_pid()) return;
     const Stats stats = statistics();
     runtime->inspect([&](const Box& box, const ExitLog& exits) {
-      Report(box, exits, runtime->accounts(), stats, pid).write_to(report_file_.descriptor());
+      Report(box, exits, runtime->accounts(), stats, pid).append_to(report_file_);
     });
   } catch (const std::bad_alloc&) {
     print(2, "privbox: cannot write PRIVBOX_REPORT: out of memory.\n");

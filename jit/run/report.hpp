@@ -5,6 +5,7 @@
 
 #include <climits>
 
+#include "../../base/report_file.hpp"
 #include "box.hpp"
 #include "exit_log.hpp"
 #include "ledger.hpp"
@@ -43,8 +44,7 @@ class Report {
     add("end\n");
   }
 
-  // In one write, so that processes that share the file do not interleave.
-  i64 write_to(int fd) const { return write_all(fd, text_.data(), text_.size()); }
+  void append_to(const ReportFile& file) const { file.append(text_.data(), text_.size()); }
 
  private:
   [[gnu::format(printf, 2, 3)]] void add(const char* format, ...) {

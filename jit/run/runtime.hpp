@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "../../base/lock.hpp"
+#include "../../base/roll.hpp"
 #include "../base/markers.hpp"
 #include "box.hpp"
 #include "perf_map.hpp"
@@ -178,6 +179,7 @@ class Runtime {
 
   Failure admit_thread() {
     if (context.generation == own_->generation) return {};
+    roll.note_boxed();
     Thread* thread = Thread::current();
     threads_.add(thread != nullptr ? *thread : Thread::create());
     *pointer_to<u64>(context.floor) = box_->address(PRIVBOX_EMPTY);

@@ -48,7 +48,7 @@ inline int save_images(const char* path) {
   if (Runtime::get() == nullptr) return -ENODATA;
   const int fd = open(path, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
   if (fd < 0) return -errno;
-  const int result = Process::write_images(fd);
+  const int result = without_write_signals([fd] { return Process::write_images(fd); });
   return close(fd) == 0 || result != 0 ? result : -errno;
 }
 

@@ -9,8 +9,6 @@
 
 namespace privbox::jit {
 
-inline constexpr std::array<const char*, 4> kModeNames = {"off", "user", "kernel", "auto"};
-
 inline const char* name_of(Mode mode) { return kModeNames[static_cast<u8>(mode)]; }
 
 // `privbox run` sets these before the runtime starts.
@@ -19,12 +17,7 @@ constinit inline const char* mode_override = nullptr;
 
 inline Mode requested_mode() {
   const char* value = mode_override != nullptr ? mode_override : setting("PRIVBOX_MODE");
-  if (value == nullptr) return Mode::automatic;
-  for (std::size_t mode = 0; mode < kModeNames.size(); ++mode) {
-    if (std::string_view(value) == kModeNames[mode]) return static_cast<Mode>(mode);
-  }
-  print(2, "privbox: unknown PRIVBOX_MODE \"%.200s\".\n  Use auto, kernel, user or off.\n", value);
-  end_process(2);
+  return value != nullptr ? static_cast<Mode>(mode_index(value)) : Mode::automatic;
 }
 
 struct Tuning {
@@ -39,8 +32,8 @@ inline Tuning requested_tuning() {
   tuning.warm_up = count_setting("PRIVBOX_WARM_UP", tuning.warm_up);
   if (const char* value = setting("PRIVBOX_GUARDS")) {
     tuning.guards_data = std::string_view(value) == "full";
-    if (!tuning.guards_data &&
-        (std::string_view(value) != "control" || requested_mode() != Mode::user)) {
+    const bool may_reach_ring_0 = requested_mode() != Mode::user && requested_mode() != Mode::off;
+    if (!tuning.guards_data && (std::string_view(value) != "control" || may_reach_ring_0)) {
       refuse_setting("PRIVBOX_GUARDS", "Use full, or with PRIVBOX_MODE=user control.");
     }
   }

@@ -69,6 +69,13 @@ class Boxing:
         self.assertEqual(result.returncode, errno.EINVAL)
         self.assertIn("Pass a function", result.stderr)
 
+    def test_a_setting_is_understood_or_refused(self):
+        for mode in (self.mode, "off"):
+            for name in ("verbose", "perf_map", "warm_up", "guards"):
+                result = run(HELLO, mode=mode, **{name: "maybe"})
+                self.assertEqual((result.returncode, result.stdout), (2, ""))
+                self.assertIn(f'cannot use PRIVBOX_{name.upper()}="maybe".\n  Use', result.stderr)
+
     def test_a_saved_image_verifies(self):
         saved, written = self.directory / "saved", self.directory / "written"
         self.assertEqual(run(PROGRAM, "save", saved, mode=self.mode, image=written).returncode, 0)
@@ -86,7 +93,12 @@ class Host(Boxing, InDirectory):
             expected = "load 0\noff ring 3 inside 0 scaled 2.5 outside 3 0 gated 0\n"
             self.assertEqual((result.stdout, result.stderr), (expected, ""))
             self.assertEqual((stats["mode"], stats["translated_bytes"]), ("off", 0))
-        self.assertIn("Running it natively", run(HELLO, verbose=1).stderr)
+
+    def test_verbose_is_on_or_off(self):
+        for value in (1, "yes", "TRUE"):
+            self.assertIn("Running it natively", run(HELLO, verbose=value).stderr)
+        for value in (0, "no", "Off"):
+            self.assertEqual(run(HELLO, verbose=value).stderr, "")
 
     def test_mode_kernel_never_falls_back(self):
         for command, output in (
