@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "../../base/system.hpp"
+#include "own_pages.hpp"
 #include "types.hpp"
 
 namespace privbox::jit {
@@ -31,7 +32,7 @@ class PagePool {
     for (std::atomic<u64>& spare : spares_[order_of(size)]) {
       if (const u64 block = spare.exchange(0)) return pointer_to<void>(block);
     }
-    const u64 block = map_pages(u64{1} << order_of(size));
+    const u64 block = OwnPages::map(u64{1} << order_of(size));
     if (block == 0) run_out_of_memory();
     return pointer_to<void>(block);
   }
@@ -41,13 +42,13 @@ class PagePool {
       u64 none = 0;
       if (spare.compare_exchange_strong(none, address_of(block))) return;
     }
-    unmap_pages(address_of(block), u64{1} << order_of(size));
+    OwnPages::unmap(address_of(block), u64{1} << order_of(size));
   }
 
   static void release() {
     for (std::size_t order = 0; order < spares_.size(); ++order) {
       for (std::atomic<u64>& spare : spares_[order]) {
-        if (const u64 block = spare.exchange(0)) unmap_pages(block, u64{1} << order);
+        if (const u64 block = spare.exchange(0)) OwnPages::unmap(block, u64{1} << order);
       }
     }
   }
@@ -89,7 +90,7 @@ template <class T>
 class Log {
  public:
   explicit Log(std::size_t capacity)
-      : capacity_(capacity), items_(pointer_to<T>(map_pages(capacity * sizeof(T), PROT_NONE))) {
+      : capacity_(capacity), items_(pointer_to<T>(OwnPages::map(capacity * sizeof(T), PROT_NONE))) {
     if (items_ == nullptr) run_out_of_memory();
   }
 

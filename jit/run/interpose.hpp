@@ -7,6 +7,7 @@
 
 #include <csetjmp>
 
+#include "memory_locks.hpp"
 #include "process.hpp"
 
 namespace privbox::jit::interposed {
@@ -198,6 +199,14 @@ PRIVBOX_INTERPOSE_WAIT(__poll_chk)
 PRIVBOX_INTERPOSE_WAIT(__ppoll_chk)
 PRIVBOX_INTERPOSE_WAIT(select)
 PRIVBOX_INTERPOSE_WAIT(pselect)
+
+PRIVBOX_INTERPOSE(int, mlockall, (int flags)) {
+  if (runs_in_domain || Runtime::get() == nullptr) return next_mlockall(flags);
+  const i64 result = run_natively([flags] { return lock_program_memory(flags); });
+  if (result == 0) return 0;
+  errno = static_cast<int>(-result);
+  return -1;
+}
 
 #define PRIVBOX_INTERPOSE_EXIT(name)            \
   PRIVBOX_INTERPOSE(void, name, (int status)) { \

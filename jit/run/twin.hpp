@@ -11,7 +11,7 @@ class Twin {
  public:
   static constexpr u32 kThunks = PRIVBOX_SIZE - 0x2000000;
 
-  Twin() : base_(map_pages(PRIVBOX_SIZE, PROT_NONE)) {
+  Twin() : base_(OwnPages::map(PRIVBOX_SIZE, PROT_NONE)) {
     if (base_ == 0 || protect_pages(base_, PRIVBOX_PRIVATE, PROT_READ | PROT_WRITE) != 0) {
       run_out_of_memory();
     }
