@@ -3,9 +3,9 @@ find_package(CLI11 REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(libdw REQUIRED IMPORTED_TARGET libdw libelf)
 include(GNUInstallDirs)
+add_subdirectory(preload)
 add_subdirectory(batch)
 add_subdirectory(confine)
-add_subdirectory(preload)
 
 add_executable(privbox_cli main.cpp doctor.cpp launch.cpp run.cpp status.cpp verify.cpp
   child.cpp confine.cpp explain.cpp symbols.cpp explain/boxed_code.cpp explain/disassembly.cpp explain/print.cpp

@@ -6,5 +6,4 @@ add_library(privbox-batch MODULE bypasses.cpp filters.cpp forward.cpp lifetime.c
   signals.cpp sockets.cpp waits.cpp watchdog.cpp)
 set_target_properties(privbox-batch PROPERTIES CXX_VISIBILITY_PRESET hidden)
 target_include_directories(privbox-batch SYSTEM PRIVATE ${PRIVBOX_uring_INCLUDE})
-target_link_libraries(privbox-batch PRIVATE ${PRIVBOX_uring_ARCHIVE} privbox::Zydis)
-target_link_options(privbox-batch PRIVATE -Wl,-z,now,-z,defs,--exclude-libs,ALL)
+target_link_libraries(privbox-batch PRIVATE ${PRIVBOX_uring_ARCHIVE} privbox_preloaded)

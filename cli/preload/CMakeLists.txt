@@ -10,13 +10,33 @@ set_source_files_properties(${asmjit}.cpp PROPERTIES COMPILE_OPTIONS -w)
 set_source_files_properties(start.cpp PROPERTIES OBJECT_DEPENDS ${asmjit}.cpp)
 set_source_files_properties(hot_threads.cpp PROPERTIES COMPILE_DEFINITIONS PRIVBOX_COMPILED)
 
+# A preloaded library must bring no other into the program, and export no name that it does not mean
+# to hide: either would displace what a plug-in brings. Debian's Zydis is only a shared library.
+set(zydis ${CMAKE_CURRENT_BINARY_DIR}/zydis)
+add_custom_command(OUTPUT ${zydis}.c
+  COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/gather-zydis ${zydis}
+  DEPENDS gather-zydis
+  COMMENT "Fetching Zydis" VERBATIM)
+set_source_files_properties(${zydis}.c PROPERTIES COMPILE_OPTIONS -w)
+set_source_files_properties(unwinding.cpp PROPERTIES OBJECT_DEPENDS ${zydis}.c)
+add_library(privbox_preloaded STATIC ${zydis}.c unwinding.cpp)
+set_target_properties(privbox_preloaded PROPERTIES POSITION_INDEPENDENT_CODE ON)
+target_include_directories(privbox_preloaded SYSTEM
+  PUBLIC ${zydis}/include ${PRIVBOX_Zycore_INCLUDE} PRIVATE ${zydis}/src)
+target_compile_definitions(privbox_preloaded PUBLIC ZYDIS_STATIC_BUILD PRIVATE NDEBUG)
+target_link_options(privbox_preloaded INTERFACE -static-libstdc++ -static-libgcc
+  -Wl,-z,now,-z,defs,--as-needed,--exclude-libs,ALL
+  -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map
+  -Wl,--wrap=__gxx_personality_v0,--wrap=_Unwind_Resume,--undefined=__wrap__Unwind_Resume)
+
+find_library(PRIVBOX_Boost.Context_ARCHIVE libboost_context.a REQUIRED)
 add_library(privbox-run MODULE start.cpp exec.cpp hot_threads.cpp sampler.cpp ${asmjit}.cpp)
 target_include_directories(privbox-run PRIVATE ${PROJECT_SOURCE_DIR}/include)
-target_include_directories(privbox-run SYSTEM PRIVATE ${asmjit})
+target_include_directories(privbox-run SYSTEM PRIVATE ${asmjit} ${PRIVBOX_Boost.Context_INCLUDE})
 target_compile_definitions(privbox-run PRIVATE ASMJIT_STATIC ASMJIT_BUILD_RELEASE ASMJIT_NO_BUILDER
   ASMJIT_NO_COMPILER ASMJIT_NO_FOREIGN ASMJIT_NO_JIT ASMJIT_NO_LOGGING ASMJIT_NO_TEXT
   ASMJIT_NO_VALIDATION ASMJIT_NO_INTROSPECTION)
 add_dependencies(privbox-run privbox-batch)
 set_target_properties(privbox-run PROPERTIES CXX_VISIBILITY_PRESET hidden)
-target_link_libraries(privbox-run PRIVATE privbox::Zydis privbox::Boost.Context)
-target_link_options(privbox-run PRIVATE -Wl,-z,now,-z,defs,-Bsymbolic-functions)
+target_link_libraries(privbox-run PRIVATE privbox_preloaded ${PRIVBOX_Boost.Context_ARCHIVE})
+target_link_options(privbox-run PRIVATE -Wl,-Bsymbolic-functions)
