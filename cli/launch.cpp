@@ -1,19 +1,16 @@
 // SPDX-License-Identifier: MIT
 #include "launch.hpp"
 
-#include <elf.h>
-#include <sys/stat.h>
-#include <sys/xattr.h>
 #include <unistd.h>
 
 #include <cstring>
 #include <filesystem>
-#include <fstream>
 #include <iostream>
 #include <sstream>
 
 #include "../batch/back_end.hpp"
 #include "error.hpp"
+#include "preload/program_file.hpp"
 #include "preload/protocol.hpp"
 
 namespace privbox::cli {
@@ -21,53 +18,30 @@ namespace {
 
 namespace fs = std::filesystem;
 
-[[noreturn]] void refuse(const std::string& path, const std::string& cause, const char* remedy) {
-  throw Error(kCannotRun, "cannot box " + path + ": " + cause + ".\n  " + remedy);
-}
-
-template <class Record>
-bool read_at(std::istream& file, std::streamoff offset, Record& record) {
-  return !file.seekg(offset).read(reinterpret_cast<char*>(&record), sizeof record).fail();
-}
-
-void check_privileges(const std::string& path) {
-  constexpr const char* kRemedy =
-      "The loader preloads nothing into such a program. Run an unprivileged copy, or build it with "
-      "privbox.h.";
-  struct stat status {};
-  if (stat(path.c_str(), &status) != 0) return;
-  if ((status.st_mode & S_ISUID) != 0) refuse(path, "it is setuid", kRemedy);
-  if ((status.st_mode & (S_ISGID | S_IXGRP)) == (S_ISGID | S_IXGRP)) {
-    refuse(path, "it is setgid", kRemedy);
+// False if the program is to run as it is. Throws Error.
+bool takes_library(const Launch& launch, const std::string& mode) {
+  const std::string path = find_program(launch.command.front());
+  const preload::ProgramFile file(path.c_str());
+  const preload::Obstacle* obstacle = file.obstacle();
+  const char* own = std::getenv(preload::kPreloadVariable);
+  if (obstacle == nullptr && own != nullptr && preload::names_address_sanitizer(own)) {
+    obstacle = &preload::kSanitized;
   }
-  if (getuid() != 0 && getxattr(path.c_str(), "security.capability", nullptr, 0) > 0) {
-    refuse(path, "it has file capabilities", kRemedy);
+  if (obstacle == nullptr) return true;
+  const std::string message = path + ": " + obstacle->cause + ".\n  ";
+  if (obstacle != &preload::kSanitized || launch.profiled) {
+    throw Error(kCannotRun, "cannot box " + message + obstacle->remedy);
   }
-}
-
-// Follows a script to its interpreter, as the kernel does.
-void check_boxable(std::string path) {
-  constexpr int kMaxInterpreters = 4;
-  std::ifstream file(path, std::ios::binary);
-  for (int depth = 0; depth < kMaxInterpreters && file.get() == '#' && file.get() == '!'; ++depth) {
-    file >> path;
-    file = std::ifstream(path, std::ios::binary);
+  // As for the sanitizers that the runtime finds by itself.
+  if (mode == "kernel" || mode == "user") {
+    throw Error(kFailure, "cannot box " + message + obstacle->remedy);
   }
-  check_privileges(path);
-  Elf64_Ehdr header{};
-  file.clear();
-  read_at(file, 0, header);
-  if (std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0) return;
-  if (header.e_ident[EI_CLASS] != ELFCLASS64) {
-    refuse(path, "it is a 32-bit program", "Use an x86-64 build of it.");
+  if (launch.batched) {
+    std::cerr << "privbox: not batching " << message << "It runs as it does without --batch.\n";
+  } else if (mode == "auto" && base::switch_setting("PRIVBOX_VERBOSE", isatty(2) != 0)) {
+    std::cerr << "privbox: cannot box " << message << "Running it natively.\n";
   }
-  if (header.e_machine != EM_X86_64) refuse(path, "it is for another CPU", "Use an x86-64 build.");
-  Elf64_Phdr segment{};
-  for (unsigned index = 0; index < header.e_phnum; ++index) {
-    const auto offset = static_cast<std::streamoff>(header.e_phoff + index * sizeof segment);
-    if (!read_at(file, offset, segment) || segment.p_type == PT_INTERP) return;
-  }
-  refuse(path, "it is statically linked", "Use a dynamically linked build of it.");
+  return false;
 }
 
 std::string preloaded_library(const std::string& name) {
@@ -130,7 +104,7 @@ std::string chosen_mode(const Launch& launch, const char* fallback) {
 
 void prepare_environment(const Launch& launch) {
   const std::string mode = chosen_mode(launch, "auto");
-  check_boxable(find_program(launch.command.front()));
+  if (!takes_library(launch, mode)) return;
 
   std::string preload = preloaded_library("libprivbox-run.so");
   std::string settings = mode;
@@ -138,7 +112,10 @@ void prepare_environment(const Launch& launch) {
     preload = preloaded_library("libprivbox-batch.so") + " " + preload;
     settings += std::string(" ") + name_of(choice);
   }
-  if (const char* own = std::getenv(preload::kPreloadVariable)) preload += std::string(":") + own;
+  if (const char* own = std::getenv(preload::kPreloadVariable)) {
+    preload += std::string(":") + own;
+    setenv(preload::kPaddingVariable, "", 1);
+  }
   setenv(preload::kPreloadVariable, preload.c_str(), 1);
   std::string scope = launch.everything ? preload::kAll : preload::kHot;
   if (launch.profiled) scope = preload::kProfile;

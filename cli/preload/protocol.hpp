@@ -23,6 +23,11 @@ inline constexpr const char* kSamplesVariable = "PRIVBOX_RUN_SAMPLES";
 // value if it had one.
 inline constexpr const char* kPreloadVariable = "LD_PRELOAD";
 
+// Set if the program has an LD_PRELOAD of its own, so that two variables are always taken away.
+// Their slots are then one entry of the auxiliary vector, which must follow the environment.
+inline constexpr const char* kPaddingVariable = "PRIVBOX_RUN_PADDING";
+inline constexpr const char* kPaddingEntry = "PRIVBOX_RUN_PADDING=";
+
 using FindBatchFigures = base::BatchFigures(base::i64 pid);
 
 }  // namespace privbox::preload

@@ -4,6 +4,8 @@
 
 #include <array>
 #include <climits>
+#include <cstring>
+#include <string_view>
 
 #include "next.hpp"
 
@@ -17,6 +19,10 @@ struct Request {
 };
 
 const Request& request();
+
+inline bool sets(const char* entry, std::string_view name) {
+  return std::strncmp(entry, name.data(), name.size()) == 0 && entry[name.size()] == '=';
+}
 
 // From now on, boxes the threads that make many system calls.
 void watch_system_calls(bool only_for_gain);

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT
 // Starts the runtime in a program that was not rebuilt, and with --all boxes main and each thread.
 #include <dlfcn.h>
+#include <elf.h>
 #include <pthread.h>
 #include <threads.h>
 
@@ -17,37 +18,48 @@ constinit Request the_request;
 constinit decltype(Request::run_entry) request_words{};
 constinit const char* batch_choice = nullptr;
 
-// Not through unsetenv and setenv, which a shell defines for itself.
-char** find_variable(std::string_view name) {
-  for (char** entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
-    if (std::strncmp(*entry, name.data(), name.size()) == 0 && (*entry)[name.size()] == '=') {
-      return entry;
-    }
+// Not through unsetenv and setenv, which a shell defines for itself. The loader heeds the last.
+char** find_variable(char** environment, std::string_view name) {
+  char** found = nullptr;
+  for (char** entry = environment; entry != nullptr && *entry != nullptr; ++entry) {
+    if (sets(*entry, name)) found = entry;
   }
-  return nullptr;
+  return found;
 }
 
-void remove_variable(char** entry) {
-  for (; *entry != nullptr; ++entry) entry[0] = entry[1];
-}
-
-void take_library_from_environment() {
-  char** entry = find_variable(kPreloadVariable);
-  if (entry == nullptr) return;
+// Returns whether the program has a value of its own, which stays.
+bool take_library_from_environment() {
+  char** entry = find_variable(environ, kPreloadVariable);
+  if (entry == nullptr) return false;
   char* value = std::strchr(*entry, '=') + 1;
   const std::size_t length = std::strcspn(value, ":");
   std::copy_n(value, std::min(length, the_request.library.size() - 1), the_request.library.data());
-  if (value[length] == '\0') return remove_variable(entry);
+  if (value[length] == '\0') return false;
   std::memmove(value, value + length + 1, std::strlen(value + length));
+  return true;
+}
+
+void hide_request(char** environment, bool keeps_preload) {
+  char** end = nullptr;
+  int removed = 0;
+  for (const char* name : {kRunVariable, keeps_preload ? kPaddingVariable : kPreloadVariable}) {
+    char** entry = find_variable(environment, name);
+    if (entry == nullptr) continue;
+    for (end = entry; *end != nullptr; ++end) end[0] = end[1];
+    ++removed;
+  }
+  if (removed == 2) *end = jit::pointer_to<char>(AT_IGNORE);
 }
 
 // Before the runtime's own initialiser, which would read PRIVBOX_MODE instead.
-[[gnu::constructor(101)]] void take_request() {
-  char** entry = find_variable(kRunVariable);
+[[gnu::constructor(101)]] void take_request(int argc, char** argv, char** /*envp*/) {
+  char** entry = find_variable(environ, kRunVariable);
   if (entry == nullptr) return;
   std::strncpy(the_request.run_entry.data(), *entry, the_request.run_entry.size() - 1);
-  remove_variable(entry);
-  take_library_from_environment();
+  const bool keeps_preload = take_library_from_environment();
+  hide_request(environ, keeps_preload);
+  // An earlier constructor's setenv leaves the first array behind, where Go looks.
+  if (char** first = argv + argc + 1; first != environ) hide_request(first, keeps_preload);
   request_words = the_request.run_entry;
   char* rest = std::strchr(request_words.data(), '=') + 1;
   const char* scope = strsep(&rest, " ");
@@ -58,6 +70,9 @@ void take_library_from_environment() {
   if (the_request.profiled) start_sampling();
   jit::is_preloaded = true;
 }
+
+// Here, since a program with its own entry point never calls __libc_start_main.
+const bool has_required_box = (jit::Process::get().require_box(), true);
 
 using Main = int(int, char**, char**);
 Main* program_main;
@@ -108,7 +123,6 @@ using StartMain = int(Main*, int, char**, void*, void*, void*, void*);
 PRIVBOX_EXPORT int __libc_start_main(Main* main, int argc, char** argv, void* init, void* fini,
                                      void* loader_fini, void* stack_end) {
   privbox::jit::Process& process = privbox::jit::Process::get();
-  process.require_box();
   // After the runtime, so that batching's atfork handlers can still have code translated.
   if (batch_choice != nullptr && privbox_start_batching != nullptr) {
     privbox::base::stats_line.batch = privbox_start_batching(batch_choice);
