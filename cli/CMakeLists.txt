@@ -8,7 +8,8 @@ add_subdirectory(batch)
 add_subdirectory(confine)
 
 add_executable(privbox_cli main.cpp doctor.cpp launch.cpp run.cpp status.cpp verify.cpp
-  child.cpp confine.cpp explain.cpp symbols.cpp explain/boxed_code.cpp explain/disassembly.cpp explain/print.cpp
+  blind_spots.cpp child.cpp confine.cpp explain.cpp symbols.cpp explain/boxed_code.cpp
+  explain/disassembly.cpp explain/print.cpp
   explain/record.cpp explain/report.cpp profile.cpp profile/loops.cpp profile/print.cpp)
 add_executable(privbox-prices prices.cpp)
 add_dependencies(privbox_cli privbox-confine privbox-prices)

@@ -9,12 +9,15 @@
 
 namespace privbox::cli {
 
-// Until the child is waited for, it gets the signals that are meant to stop this process.
-// Throws Error.
+// Until the child is waited for, it gets the signals that are sent to this process, and ends with
+// it. Throws Error.
 pid_t start_child(const std::vector<std::string>& command);
 
 // Returns the status as waitpid gives it.
 int wait_for(pid_t child);
+
+// After wait_for: whether processes that the child started are still running.
+bool has_survivors();
 
 int shell_status(int wait_status);
 

@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: MIT
+#include <algorithm>
 #include <iostream>
 
 #include "commands.hpp"
@@ -15,6 +16,10 @@ struct Request {
   std::string file;
 };
 
+bool boxed_nothing(const std::vector<ProcessReport>& reports) {
+  return std::ranges::all_of(reports, [](const ProcessReport& it) { return it.code.empty(); });
+}
+
 int explain_file(const Request& request) {
   const std::vector<ProcessReport> reports = read_reports(request.file);
   if (reports.empty()) {
@@ -23,12 +28,24 @@ int explain_file(const Request& request) {
                               "it has a box: set PRIVBOX_MODE=user.");
   }
   print_explanation(std::cout, reports, request.view);
+  if (boxed_nothing(reports)) {
+    std::cout << "\nThese processes boxed nothing. One that was killed, called exec or still runs "
+                 "has no report here.\n";
+  }
   return kSuccess;
 }
 
 int explain_command(const Request& request) {
   const Recording recording = record(request.launch, request.preload || request.launch.everything);
   print_explanation(std::cout, recording.reports, request.view);
+  if (!recording.blind_spots.empty()) {
+    std::cout << '\n' << recording.blind_spots;
+  } else if (boxed_nothing(recording.reports)) {
+    std::cout << "\nNothing was boxed."
+              << (request.launch.everything
+                      ? "\n"
+                      : " `privbox explain --all` boxes every thread, busy or not.\n");
+  }
   return recording.status;
 }
 

@@ -1,8 +1,24 @@
 // SPDX-License-Identifier: MIT
+#include <iostream>
+
 #include "commands.hpp"
 #include "launch.hpp"
+#include "preload/program_file.hpp"
 
 namespace privbox::cli {
+namespace {
+
+void tell_of_own_start(const Launch& launch) {
+  const std::string mode = chosen_mode(launch, "auto");
+  const std::string path = find_program(launch.command.front());
+  if ((mode == "kernel" || mode == "user") && preload::ProgramFile(path.c_str()).has_own_start()) {
+    std::cerr << "privbox: cannot see the system calls of " << path
+              << ": it has its own entry point, as Go's programs do.\n"
+                 "  Only a program that starts through glibc is boxed.\n";
+  }
+}
+
+}  // namespace
 
 void add_run(CLI::App& app, const Command& words) {
   auto* command = app.add_subcommand("run", "Box or batch a program that was not rebuilt");
@@ -17,6 +33,7 @@ void add_run(CLI::App& app, const Command& words) {
   command->callback([command, launch, &words] {
     launch->command = require_command(*command, words, "run [--mode MODE] [--all] [--batch]");
     prepare_environment(*launch);
+    tell_of_own_start(*launch);
     execute(launch->command);
   });
 }

@@ -101,6 +101,15 @@ void ObjectFile::add_symbols(Dwfl_Module* module) {
   }
 }
 
+std::string_view ObjectFile::section(std::string_view name) const {
+  std::string_view bytes;
+  if (elf_ == nullptr) return bytes;
+  for_each_section(elf_, [&](std::string_view found, const GElf_Shdr& header) {
+    if (found == name) bytes = bytes_from(header.sh_addr).substr(0, header.sh_size);
+  });
+  return bytes;
+}
+
 void ObjectFile::add_linkage_tables() {
   for_each_section(elf_, [this](std::string_view name, const GElf_Shdr& header) {
     if (!name.starts_with(".plt")) return;

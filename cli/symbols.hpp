@@ -29,6 +29,7 @@ class ObjectFile {
   [[nodiscard]] bool is_readable() const { return elf_ != nullptr; }
   [[nodiscard]] bool has_bytes(uint64_t address, std::string_view bytes) const;
   [[nodiscard]] bool has_constant(std::string_view text) const;
+  [[nodiscard]] std::string_view section(std::string_view name) const;  // empty if there is none
   void forget_functions() { functions_.clear(); }
 
   // Code that belongs to no function counts as one at address 0.

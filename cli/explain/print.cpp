@@ -44,10 +44,7 @@ class Printer {
   }
 
   void print_run() {
-    if (report_.code.empty()) {
-      out_ << "\nNothing was boxed. `privbox explain --all` boxes every thread, busy or not.\n";
-      return;
-    }
+    if (report_.code.empty()) return;
     out_ << "\nBoxed code, in bytes\n    native  translated\n";
     for (const BoxedObject& object : code_.objects) print_object(object);
     print_weighings();

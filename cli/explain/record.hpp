@@ -9,7 +9,8 @@ namespace privbox::cli {
 
 struct Recording {
   std::vector<ProcessReport> reports;
-  int status;  // as a shell would give it
+  int status;               // as a shell would give it
+  std::string blind_spots;  // a line for each thing that the reports leave out
 };
 
 // A program that links Privbox runs as it is, unless `preload` is set. Throws Error.

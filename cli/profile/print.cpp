@@ -9,7 +9,6 @@
 namespace privbox::cli {
 namespace {
 
-constexpr uint64_t kFewestCalls = 1000;
 constexpr std::size_t kLoops = 10;
 constexpr std::size_t kSites = 6;
 constexpr std::size_t kCallers = 3;
@@ -41,7 +40,8 @@ void print_loop(std::ostream& out, const Loop& loop, const base::Host& host) {
 
 }  // namespace
 
-void print_profile(std::ostream& out, const std::vector<Loop>& loops, const base::Host& host) {
+void print_profile(std::ostream& out, const std::vector<Loop>& loops, const base::Host& host,
+                   const std::string& blind_spots) {
   out << std::fixed << std::setprecision(0);
   print_prices(out, host);
   std::size_t shown = 0;
@@ -49,7 +49,10 @@ void print_profile(std::ostream& out, const std::vector<Loop>& loops, const base
     if (loop.calls >= kFewestCalls && ++shown <= kLoops) print_loop(out, loop, host);
   }
   if (shown > kLoops) out << "\nand " << counted(shown - kLoops, "smaller loop") << '\n';
-  if (shown == 0) {
+  if (!blind_spots.empty()) {
+    out << '\n' << blind_spots;
+    if (shown == 0) out << "So this profile cannot tell what boxing or batching would gain.\n";
+  } else if (shown == 0) {
     out << "\nNo loop made " << kFewestCalls
         << " system calls, so there is nothing to gain, by boxing or by batching.\n"
         << "Calls that glibc makes by itself, as stdio does, are not seen.\n";

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: MIT
 """`privbox explain`."""
 
+import os
 import re
 import shutil
 import signal
@@ -9,7 +10,7 @@ import unittest
 
 from run_support import SubjectTest, privbox
 
-from harness.common import ROOT, built
+from harness.common import ROOT, built, environment
 from harness.launcher import boxed, outcome_of, output_of
 
 LINKED = """
@@ -140,6 +141,34 @@ class ExplainTest(SubjectTest):
         text = self.explain("--top", "0", report)
         self.assertEqual(text.count("remedy: "), len(lines))
         self.assertNotIn("does not know", text)
+
+    def test_report_that_an_editor_has_saved(self):
+        text = self.report.read_text()
+        expected = self.explain(self.report)
+        for saved in (text.replace("\n", "\r\n"), "\ufeff" + text, text + "\n", text[:-1]):
+            self.assertEqual(self.explain(self.written(saved)), expected)
+
+    def test_child_ends_with_explain(self):
+        command = [built("bin/privbox"), "explain", "--", "sh", "-c", "echo; read line; echo on"]
+        variables = environment(TMPDIR=str(self.directory))
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(command, env=variables, **pipes) as process:
+            process.stdout.readline()
+            process.kill()
+            process.wait()
+            process.stdin.close()
+            self.assertEqual(process.stdout.read(), b"")
+
+    def test_daemon_is_named_and_can_still_report(self):
+        gate = self.directory / "gate"
+        os.mkfifo(gate)
+        script = '(read line <"$0"; /bin/echo done >"$0") <&- >&- 2>&- &'
+        variables = {"TMPDIR": str(self.directory)}
+        outcome = privbox("explain", "--all", "--", "sh", "-c", script, gate, variables=variables)
+        gate.write_text("\n")
+        self.assertEqual(gate.read_text(), "done\n")
+        report = re.search(rb"still run.*`privbox explain (.*)`", outcome.output)[1]
+        self.assertTrue(os.path.exists(report))
 
     def test_bad_reports(self):
         for text, pattern in {

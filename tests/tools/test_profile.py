@@ -97,6 +97,11 @@ class ProfileTest(SubjectTest):
     def test_no_loop(self):
         self.assertIn(b"nothing to gain", privbox("profile", "--", "true").output)
 
+    def test_calls_of_stdio_are_not_taken_for_none(self):
+        text = privbox("profile", "--", "stdbuf", "-o0", "sed", "", given=b"x\n" * 5000).output
+        self.assertIn(b"cannot see most of its system calls", text)
+        self.assertNotIn(b"nothing to gain", text)
+
     def test_bad_commands(self):
         self.assert_fails(privbox("profile"), 2, "no command")
         self.assert_fails(privbox("profile", "--", "no-such-program"), 127, "no such program")
