@@ -3,6 +3,7 @@
 
 import unittest
 
+import run_checks
 from run_support import SubjectTest, places
 
 from harness.common import built, guest_command, json_output, module_command, unpacked
@@ -37,6 +38,10 @@ class RunGuestTest(SubjectTest):
         command = boxed(["sh", "-c", '"$0" threads; true', self.subject], "kernel")
         output = output_of(guest_command(command))
         self.assertEqual(places(output), {"pthread_create": "boxed", "thrd_create": "boxed"})
+
+    def test_checks_in_mode_kernel(self):
+        run_checks.build(self.directory)
+        output_of(guest_command(run_checks.command_for("kernel", self.directory)))
 
     def test_explain_chooses_ring_0(self):
         command = [built("bin/privbox"), "explain", "--", self.subject, "vfork"]

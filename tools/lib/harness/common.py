@@ -76,9 +76,13 @@ def guest_command(command: Sequence[str | Path], *vm_options: str) -> list[str]:
     return [str(ROOT / "tools/vm"), *vm_options, "--", *map(str, command)]
 
 
-def module_command(module: str, *arguments: str) -> list[str]:
+def python_command(*arguments: str) -> list[str]:
     variables = [f"PYTHONPATH={ROOT / 'tools/lib'}", f"PRIVBOX_BUILD_DIR={BUILD}"]
-    return ["env", *variables, sys.executable, "-B", "-m", f"harness.{module}", *arguments]
+    return ["env", *variables, sys.executable, "-B", *arguments]
+
+
+def module_command(module: str, *arguments: str) -> list[str]:
+    return python_command("-m", f"harness.{module}", *arguments)
 
 
 def json_output(command: Sequence[str | Path]) -> Any:
