@@ -24,7 +24,7 @@ BOX_SIZE = 0x10000000
 PAGE = 0x1000
 RUNTIME_STACK = 63 * PAGE
 
-RUNTIME = re.compile(r"/(libprivbox-run|libZydis|libboost_context)\.so")
+RUNTIME = re.compile(r"/libprivbox-run\.so")
 GENERATED = re.compile(r"/tmp/perf-\d+\.map|//anon|/dev/zero|/memfd:|\[")
 EXEC = re.compile(r" *(\d+) PERF_RECORD_COMM exec:")
 MAPPING = re.compile(r" *(\d+) PERF_RECORD_MMAP2 \S+ \[(0x[0-9a-f]+)\(.*\]: \S+ (.*)")
