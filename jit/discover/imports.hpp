@@ -37,22 +37,26 @@ class DynamicSection {
 
   // The default version of an exported function, or 0.
   u64 function(std::string_view name) const {
-    if (hash_ == nullptr || symbols_ == nullptr || hash_[0] == 0) return 0;
+    const Elf64_Sym* found = symbol(name);
+    if (found == nullptr) return 0;
+    const u64 address = map_.l_addr + found->st_value;
+    return ELF64_ST_TYPE(found->st_info) == STT_GNU_IFUNC ? pointer_to<u64()>(address)() : address;
+  }
+
+  const Elf64_Sym* symbol(std::string_view name) const {
+    if (hash_ == nullptr || symbols_ == nullptr || hash_[0] == 0) return nullptr;
     u32 hash = 5381;
     for (const char letter : name) hash = hash * 33 + static_cast<u8>(letter);
     const u32* buckets = hash_ + 4 + u64{2} * hash_[2];
     const u32* chains = buckets + hash_[0];
     u32 index = buckets[hash % hash_[0]];
-    if (index < hash_[1]) return 0;
+    if (index < hash_[1]) return nullptr;
     do {
-      const Elf64_Sym& symbol = symbols_[index];
+      const Elf64_Sym& entry = symbols_[index];
       const bool hidden = versions_ != nullptr && (versions_[index] & 0x8000) != 0;
-      if (hidden || symbol.st_shndx == SHN_UNDEF || name != names_ + symbol.st_name) continue;
-      const u64 address = map_.l_addr + symbol.st_value;
-      if (ELF64_ST_TYPE(symbol.st_info) == STT_GNU_IFUNC) return pointer_to<u64()>(address)();
-      return address;
+      if (!hidden && entry.st_shndx != SHN_UNDEF && name == names_ + entry.st_name) return &entry;
     } while ((chains[index++ - hash_[1]] & 1) == 0);
-    return 0;
+    return nullptr;
   }
 
  private:

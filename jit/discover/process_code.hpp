@@ -5,6 +5,7 @@
 #include "../base/containers.hpp"
 #include "imports.hpp"
 #include "objects.hpp"
+#include "unloading.hpp"
 
 namespace privbox::jit {
 
@@ -28,7 +29,7 @@ class ProcessCode final : public CodeSource {
     const Object object = Object::at(pc);
     Range code = object.segment(pc, PT_LOAD, PF_R | PF_W | PF_X, PF_R | PF_X);
     if (code.empty() || code.end >> 47 != 0) return {};  // a Mark has no room for such an address
-    note_used(object, code);
+    if (!is_permanent(object.map) && !UnloadWatch::watch(pc)) return {};
     for (const Range& changed : changing_.items()) {
       if (changed.contains(pc)) return {};
       if (changed.end <= pc) code.start = std::max(code.start, changed.end);
@@ -62,32 +63,14 @@ class ProcessCode final : public CodeSource {
     return exported(DynamicSection(*own).import_name(peek<u32>(stub + 1), slot));
   }
 
-  // Reads nothing of the object at `to`, which another thread may be unmapping.
   bool may_link(u64 from, u64 to) override {
-    const void* map = identify(to)[0];
-    return map != nullptr && (is_permanent(map) || map == identify(from)[0]);
+    const void* map = identify(to);
+    return map != nullptr && (is_permanent(map) || map == identify(from));
   }
 
   bool is_fatal(u64 function) override { return std::ranges::count(fatal_, function) != 0; }
 
-  // Needs no lock.
-  bool has_unloadable_code() const { return has_unloadable_code_.load(std::memory_order_relaxed); }
-
-  bool is_unloadable(u64 pc) const {
-    return std::ranges::any_of(unloadable_,
-                               [pc](const Used& used) { return used.code.contains(pc); });
-  }
-
-  bool has_lost_code() const {
-    return std::ranges::any_of(
-        unloadable_, [](const Used& used) { return identify(used.code.start) != used.identity; });
-  }
-
-  void forget_unloadable() {
-    unloadable_.clear();
-    has_unloadable_code_ = false;
-    last_code_ = {};
-  }
+  void note_unloading() { last_code_ = {}; }
 
   void inherit(const ProcessCode& parent) { changing_.append(parent.changing_.items()); }
 
@@ -103,26 +86,13 @@ class ProcessCode final : public CodeSource {
 
  private:
   // Reads nothing of the object itself, which another thread may be unmapping.
-  using Identity = std::array<const void*, 3>;
-  static Identity identify(u64 pc) {
+  static const void* identify(u64 pc) {
     dl_find_object found;
-    if (_dl_find_object(pointer_to<void>(pc), &found) != 0) return {};
-    return {found.dlfo_link_map, found.dlfo_map_end, found.dlfo_eh_frame};
+    return _dl_find_object(pointer_to<void>(pc), &found) == 0 ? found.dlfo_link_map : nullptr;
   }
-
-  struct Used {
-    Range code;
-    Identity identity;
-  };
 
   bool is_permanent(const void* map) const {
     return map == vdso_ || std::ranges::count(permanent_, map) != 0;
-  }
-
-  void note_used(const Object& object, Range code) {
-    if (is_permanent(object.map) || is_unloadable(code.start)) return;
-    unloadable_.push_back({code, identify(code.start)});
-    has_unloadable_code_ = true;
   }
 
   u64 exported(std::string_view name) const {
@@ -139,11 +109,9 @@ class ProcessCode final : public CodeSource {
   }
 
   Vector<const link_map*> permanent_ = vector_with_room<const link_map*>(64);
-  const void* vdso_ = identify(getauxval(AT_SYSINFO_EHDR))[0];
+  const void* vdso_ = identify(getauxval(AT_SYSINFO_EHDR));
   Vector<u64> fatal_ = vector_with_room<u64>(8);
   Log<Range> changing_{0x10000};
-  Vector<Used> unloadable_;
-  std::atomic<bool> has_unloadable_code_ = false;
   Range last_code_;
 };
 

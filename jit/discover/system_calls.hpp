@@ -11,12 +11,15 @@
 
 namespace privbox::jit {
 
-// Each makes a thread that must not share this one's context, reads the real stack, or moves TLS.
-inline constexpr std::array<i32, 6> kNativeSystemCalls = {
-    SYS_clone, SYS_clone3, SYS_fork, SYS_vfork, SYS_rt_sigreturn, SYS_arch_prctl};
+// The first six make a thread that must not share this one's context, read the real stack, or move
+// TLS. The others set a handler or can change code, as mmap can with MAP_FIXED.
+inline constexpr std::array<i32, 12> kNativeSystemCalls = {
+    SYS_clone,        SYS_clone3,   SYS_fork,          SYS_vfork,  SYS_rt_sigreturn, SYS_arch_prctl,
+    SYS_rt_sigaction, SYS_mprotect, SYS_pkey_mprotect, SYS_munmap, SYS_mremap,       SYS_shmat};
 
 inline bool is_native_system_call(u64 number) {
-  return std::ranges::count(kNativeSystemCalls, static_cast<i32>(number)) != 0;
+  const auto call = static_cast<i32>(number);
+  return call == SYS_mmap || std::ranges::count(kNativeSystemCalls, call) != 0;
 }
 
 // Spares the test for those where the number was set just before, with no label in between.

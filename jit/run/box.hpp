@@ -66,12 +66,14 @@ class Box {
     return install(translator_.forget_all());
   }
 
-  Failure forget_unloadable() {
+  Failure distrust(Range range) {
+    return code_.note_changing(range) ? forget_translations() : Failure{};
+  }
+
+  Failure forget_object(Range object) {
     thunks_ = {};
-    const Failure failure =
-        install(translator_.forget([this](u64 pc) { return code_.is_unloadable(pc); }));
-    code_.forget_unloadable();
-    return failure;
+    code_.note_unloading();
+    return install(translator_.forget([object](u64 pc) { return object.contains(pc); }));
   }
 
   // A tick is a function call or a turn of a loop, in code that is not optimised.

@@ -17,7 +17,7 @@ constinit inline std::atomic<bool> has_domains = false;
 
 // The definitions that interpose.hpp hides, on a page that the monitor lets domains read.
 struct alignas(4096) HiddenFunctions {
-  std::atomic<void*> at[32];
+  std::atomic<void*> at[128];
 };
 constinit inline HiddenFunctions hidden_functions{};
 

@@ -187,6 +187,7 @@ class DoorWriter {
     out_->push(x86::r11);
     out_->pushfq();
     out_->push(x86::r8);
+    out_->mov(memory(home(r8)), x86::r8);  // a system call's fifth argument
     out_->mov(memory(kSignalMask), -1);
     swap_signal_mask();
     out_->push(0);  // DF and AC

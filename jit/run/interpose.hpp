@@ -7,8 +7,10 @@
 
 #include <csetjmp>
 
+#include "intercepts.hpp"
 #include "memory_locks.hpp"
 #include "process.hpp"
+#include "redirect.hpp"
 
 namespace privbox::jit::interposed {
 
@@ -18,11 +20,15 @@ class Next {
  public:
   constexpr explicit Next(const char* name) : name_(name) {}
 
-  template <class... Arguments>
-  auto operator()(Arguments... arguments) {
+  Function* get() {
     const std::atomic<void*>& function = hidden_functions.at[kSlot];
     if (function.load(std::memory_order_relaxed) == nullptr) opaque (&resolve)(*this);
-    return reinterpret_cast<Function*>(function.load(std::memory_order_relaxed))(arguments...);
+    return reinterpret_cast<Function*>(function.load(std::memory_order_relaxed));
+  }
+
+  template <class... Arguments>
+  auto operator()(Arguments... arguments) {
+    return get()(arguments...);
   }
 
   static void resolve(Next& next) { hidden_functions.at[kSlot] = dlsym(RTLD_NEXT, next.name_); }
@@ -40,37 +46,60 @@ constexpr int kFirstSlot = __COUNTER__;
   [[gnu::used, gnu::visibility("default")]] inline result own_##name parameters asm(#name); \
   inline result own_##name parameters
 
-PRIVBOX_INTERPOSE(int, sigaction,
-                  (int signal, const struct sigaction* action, struct sigaction* old)) {
-  if (runs_in_domain) return next_sigaction(signal, action, old);
-  const HandlerSwap swap(signal);
-  struct sigaction wrapped {};
-  if (action != nullptr) {
-    wrapped = *action;
-    wrapped.sa_handler = swap.for_kernel(action->sa_handler);
+// What a thread in a box shows by its system calls, a native one shows by these. Each has a second
+// way in, for callers that look past the weak symbol, straight into glibc.
+#define PRIVBOX_INTERCEPTED(X)                               \
+  X(sigaction, sets_action, SIGACTION)                       \
+  X(__sigaction, sets_action, SIGACTION)                     \
+  X(signal, sets_handler, SIGNAL)                            \
+  X(ssignal, sets_handler, SIGNAL)                           \
+  X(bsd_signal, sets_handler, SIGNAL)                        \
+  X(sysv_signal, sets_handler, SIGNAL)                       \
+  X(__sysv_signal, sets_handler, SIGNAL)                     \
+  X(sigset, sets_handler, SIGNAL)                            \
+  X(mmap, changes_mappings<SYS_mmap>, SIX)                   \
+  X(mmap64, changes_mappings<SYS_mmap>, SIX)                 \
+  X(munmap, changes_mappings<SYS_munmap>, SIX)               \
+  X(mremap, changes_mappings<SYS_mremap>, SIX)               \
+  X(mprotect, changes_mappings<SYS_mprotect>, SIX)           \
+  X(pkey_mprotect, changes_mappings<SYS_pkey_mprotect>, SIX) \
+  X(shmat, changes_mappings<SYS_shmat>, SIX)                 \
+  X(clone, clones, SEVEN)                                    \
+  X(syscall, makes_any_call, SEVEN)
+
+// The result, the parameters and the arguments.
+#define PRIVBOX_SIGACTION int, (int a, const struct sigaction* b, struct sigaction* c), (a, b, c)
+#define PRIVBOX_SIGNAL u64, (int a, u64 b), (a, b)
+#define PRIVBOX_SIX u64, (u64 a, u64 b, u64 c, u64 d, u64 e, u64 f), (a, b, c, d, e, f)
+#define PRIVBOX_SEVEN u64, (u64 a, u64 b, u64 c, u64 d, u64 e, u64 f, u64 g), (a, b, c, d, e, f, g)
+
+#define PRIVBOX_SPREAD(...) __VA_ARGS__
+#define PRIVBOX_APPLY(macro, ...) macro(__VA_ARGS__)
+#define PRIVBOX_DEFINE(name, intercept, result, parameters, arguments) \
+  PRIVBOX_INTERPOSE(result, name, parameters) {                        \
+    return intercept(next_##name.get(), PRIVBOX_SPREAD arguments);     \
   }
-  const int result = next_sigaction(signal, action != nullptr ? &wrapped : nullptr, old);
-  if (result != 0) return result;
-  if (action != nullptr && wrapped.sa_handler == SIG_DFL) install_core_handler(signal);
-  if (old != nullptr && is_core_handler(old->sa_handler)) *old = {};
-  if (old != nullptr) old->sa_handler = swap.for_program(old->sa_handler);
-  return 0;
+#define PRIVBOX_INTERCEPT(name, intercept, shape) \
+  PRIVBOX_APPLY(PRIVBOX_DEFINE, name, intercept, PRIVBOX_##shape)
+PRIVBOX_INTERCEPTED(PRIVBOX_INTERCEPT)
+
+template <auto kIntercept, int kSlot, class Result, class... Arguments>
+void redirect(Redirection& glibc, const char* name, Result (* /*shape*/)(Arguments...)) {
+  static_assert(kSlot < std::size(hidden_functions.at));
+  Result (*stand_in)(Arguments...) = [](Arguments... arguments) {
+    void* own = hidden_functions.at[kSlot].load(std::memory_order_relaxed);
+    return kIntercept(reinterpret_cast<Result (*)(Arguments...)>(own), arguments...);
+  };
+  glibc.redirect(name, address_of(stand_in), hidden_functions.at[kSlot]);
 }
 
-#define PRIVBOX_INTERPOSE_SIGNAL(name)                                        \
-  PRIVBOX_INTERPOSE(sighandler_t, name, (int number, sighandler_t handler)) { \
-    if (runs_in_domain) return next_##name(number, handler);                  \
-    const HandlerSwap swap(number);                                           \
-    const sighandler_t old = next_##name(number, swap.for_kernel(handler));   \
-    if (handler == SIG_DFL) install_core_handler(number);                     \
-    return is_core_handler(old) ? SIG_DFL : swap.for_program(old);            \
-  }
-
-PRIVBOX_INTERPOSE_SIGNAL(signal)
-PRIVBOX_INTERPOSE_SIGNAL(bsd_signal)
-PRIVBOX_INTERPOSE_SIGNAL(sysv_signal)
-PRIVBOX_INTERPOSE_SIGNAL(__sysv_signal)
-PRIVBOX_INTERPOSE_SIGNAL(sigset)
+inline void redirect_lookups() {
+  if (Runtime::get() == nullptr) return;
+  Redirection glibc;
+#define PRIVBOX_REDIRECT(name, intercept, shape) \
+  redirect<&intercept, __COUNTER__ - kFirstSlot>(glibc, #name, &own_##name);  // NOLINT
+  PRIVBOX_INTERCEPTED(PRIVBOX_REDIRECT)
+}
 
 // glibc installs its handler at the first pthread_cancel, and sends the signal at once. So a thread
 // that cannot be cancelled goes first.
@@ -102,9 +131,9 @@ PRIVBOX_INTERPOSE(int, pthread_cancel, (pthread_t thread)) {
 // Puts the thread in the state, boxed or native, of the frame that it is about to jump to.
 [[gnu::always_inline]] inline void follow_jump(__jmp_buf_tag* target, int value) {
   constexpr int kStackSlot = 6;
-  u64 pointer_guard = 0;
-  asm("mov %%fs:0x30, %0" : "=r"(pointer_guard));
-  const u64 stack = std::rotr(static_cast<u64>(target->__jmpbuf[kStackSlot]), 17) ^ pointer_guard;
+  const u64 stack =
+      std::rotr(static_cast<u64>(target->__jmpbuf[kStackSlot]), 17) ^ GlibcTls::pointer_guard();
+  if (!in_box() && opaque(&has_borrowed_context)()) return;
   const std::optional<bool> boxed = thread_edges.unwind_to(stack);
   if (boxed == false) leave_box<kLeaveFinished>();
   if (boxed != true) return;
@@ -132,48 +161,6 @@ inline void jump_into_box(__jmp_buf_tag* target, int value) {
   enter_box();
   next_siglongjmp(target, value);
   __builtin_unreachable();
-}
-
-inline void forget_unloadable_code(bool only_if_gone) {
-  Runtime* runtime = Runtime::get();
-  if (runtime == nullptr || !runtime->box().code().has_unloadable_code()) return;
-  run_natively([&] {
-    runtime->with_box([&](Box& box) {
-      return only_if_gone && !box.code().has_lost_code() ? Failure{} : box.forget_unloadable();
-    });
-  });
-}
-
-// Afterwards would be too late: another thread can load other code at the same address at once. The
-// destructors run natively, so that they are not translated in between.
-PRIVBOX_INTERPOSE(int, dlclose, (void* handle)) {
-  return run_natively([handle] {
-    forget_unloadable_code(false);
-    const int result = next_dlclose(handle);
-    forget_unloadable_code(true);
-    return result;
-  });
-}
-
-// It unloads converters without a call to dlclose, but seldom.
-PRIVBOX_INTERPOSE(int, iconv_close, (void* converter)) {
-  const int result = next_iconv_close(converter);
-  forget_unloadable_code(true);
-  return result;
-}
-
-// A program that patches its code or its GOT has to make it writable first.
-PRIVBOX_INTERPOSE(int, mprotect, (void* address, std::size_t size, int protection)) {
-  Runtime* runtime = runs_in_domain ? nullptr : Runtime::get();
-  const Range range{address_of(address), address_of(address) + round_up(size, kPage)};
-  if (runtime != nullptr && Object::at(range.start).loses_trust(range, protection)) {
-    run_natively([&] {
-      runtime->with_box([&](Box& box) {
-        return box.code().note_changing(range) ? box.forget_translations() : Failure{};
-      });
-    });
-  }
-  return next_mprotect(address, size, protection);
 }
 
 // An event loop that mode `auto` has sent out of the box gets another try when it next waits.
@@ -222,7 +209,16 @@ PRIVBOX_INTERPOSE_EXIT(_Exit)
 #undef PRIVBOX_INTERPOSE_EXIT
 #undef PRIVBOX_INTERPOSE_WAIT
 #undef PRIVBOX_INTERPOSE_JUMP
-#undef PRIVBOX_INTERPOSE_SIGNAL
+#undef PRIVBOX_REDIRECT
+#undef PRIVBOX_INTERCEPT
+#undef PRIVBOX_DEFINE
+#undef PRIVBOX_APPLY
+#undef PRIVBOX_SPREAD
+#undef PRIVBOX_SEVEN
+#undef PRIVBOX_SIX
+#undef PRIVBOX_SIGNAL
+#undef PRIVBOX_SIGACTION
+#undef PRIVBOX_INTERCEPTED
 #undef PRIVBOX_INTERPOSE
 
 }  // namespace privbox::jit::interposed

@@ -14,6 +14,11 @@
 
 namespace privbox::jit {
 
+// Calls and returns in a box would not match it.
+inline Failure shadow_stack_failure() {
+  return fail(EOPNOTSUPP, "this process has a shadow stack");
+}
+
 inline Failure check_processor() {
   std::array<unsigned, 4> basic{};
   std::array<unsigned, 4> extended{};
@@ -22,9 +27,7 @@ inline Failure check_processor() {
   if ((basic[2] & bit_OSXSAVE) == 0 || (extended[1] & bit_BMI2) == 0) {
     return fail(EOPNOTSUPP, "this CPU lacks BMI2 or XSAVE");
   }
-  u64 shadow_stack = 0;
-  asm volatile("rdsspq %0" : "+r"(shadow_stack));
-  return shadow_stack == 0 ? Failure{} : fail(EOPNOTSUPP, "this process has a shadow stack");
+  return has_shadow_stack() ? shadow_stack_failure() : Failure{};
 }
 
 // All members run natively.
@@ -174,7 +177,7 @@ class Process {
       unavailable_ = Runtime::start(mode, verbose || is_required(), is_reporting());
     }
     if (!unavailable_) {
-      for (int signal = 1; signal < NSIG; ++signal) wrap_installed_handler(signal);
+      prepare_signals();
       prepare_core_dumps(first_pid_);
     } else if (verbose && !is_required()) {
       print(2, "privbox: cannot box %s: %s.\n  Running it natively. %s\n", program_invocation_name,

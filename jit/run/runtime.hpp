@@ -11,10 +11,15 @@
 #include "../base/markers.hpp"
 #include "box.hpp"
 #include "perf_map.hpp"
+#include "scopes.hpp"
 #include "side_exits.hpp"
 #include "threads.hpp"
 
 namespace privbox::jit {
+
+// Set among the loader's destructors at exit, after which it unmaps none of their objects.
+constinit inline std::atomic<bool> loader_is_finishing = false;
+[[gnu::destructor]] static void note_loader_finishing() { loader_is_finishing = true; }
 
 class Runtime {
  public:
@@ -31,6 +36,7 @@ class Runtime {
     if (const int error = pthread_key_create(&runtime->thread_key_, &end_thread)) {
       return fail(error, "no thread-specific key is left");
     }
+    UnloadWatch::call_at_unload(&on_unload);
     if (Failure failure = runtime->open_box(mode)) return failure;
     runtime->own_->generation = runtime->generations_ = 1;
     instance_.store(runtime, std::memory_order_release);
@@ -77,6 +83,18 @@ class Runtime {
   Failure with_box(Action action) {
     const SignalsBlocked blocked;
     return change([&] { return action(*box_); });
+  }
+
+  // Where a box could not be exact. Other threads leave at their next system call.
+  void give_up(const Failure& why) {
+    if (is_stopped()) return;
+    with_box([&](Box& box) { return box.forget_translations(), why; });
+  }
+
+  // After a handler was set. One without a stub must not interrupt a box.
+  void check_stubs() {
+    if (!Handler::stubs_ran_out) return;
+    give_up(fail(E2BIG, "the program has set more than %u different signal handlers", kStubs));
   }
 
   // Runs `action(box, exits)` under the lock, even after boxing has ended.
@@ -133,7 +151,7 @@ class Runtime {
       if (wants_perf_map_) perf_map_.update(box_->twin());
       return result;
     });
-    if (box_->epoch() != epoch && !is_inherited()) threads_.mark_stale();
+    if ((failure || box_->epoch() != epoch) && !is_inherited()) threads_.mark_stale();
     changing_ = false;
     if (failure) stop(failure);
     return failure;
@@ -169,7 +187,8 @@ class Runtime {
     new (&threads_) Threads;
     new (&exits_) SideExits(&own_->generation, prices_);
     new (&perf_map_) PerfMap;
-    const bool reusable = !changing_ && box_->mode() == Mode::user;
+    const bool reusable =
+        !std::exchange(lost_code_, false) && !changing_ && box_->mode() == Mode::user;
     const Failure failure = reusable ? Failure{} : open_box(box_->mode());
     inherited_code_end_ = box_->twin().code_end();
     if (owner_pid_ != 0) owner_pid_ = system_call(SYS_getpid);
@@ -204,6 +223,39 @@ class Runtime {
     Thread::destroy_current();
   }
 
+  static void on_unload(u32 slot) {
+    UnloadWatch::run_own_fini(slot);
+    if (!loader_is_finishing) run_natively([slot] { get()->forget_object(slot); });
+  }
+
+  void forget_object(u32 slot) {
+    const SignalsBlocked blocked;
+    Range object;
+    {
+      const std::lock_guard locked(own_->lock);
+      object = UnloadWatch::release(slot);
+      lost_code_ = is_inherited();
+      if (lost_code_) return;
+    }
+    change([&] { return box_->forget_object(object); });
+  }
+
+  // A seccomp filter may answer the call with SIGSYS, which would kill if it were blocked.
+  void change_action_for_box() {
+    constexpr u64 kSyscallLength = 2;
+    const SystemCall call = pending_system_call();
+    context.homes.regs[rax] = change_action(call, [&](u64 action) {
+      u64 mask = context.signal_mask | ~signal_bit(SIGSYS);
+      system_call(SYS_rt_sigprocmask, SIG_SETMASK, address_of(&mask), address_of(&mask), 8);
+      const auto& arguments = call.arguments;
+      const i64 result = system_call(call.number, arguments[0], action, arguments[2], arguments[3]);
+      system_call(SYS_rt_sigprocmask, SIG_SETMASK, address_of(&mask), 0, 8);
+      return result;
+    });
+    context.homes.regs[rcx] = context.homes.pc += kSyscallLength;
+    check_stubs();
+  }
+
   static u64 on_exit(u64 reason) {
     Runtime& runtime = *get();
     const Exit exit = reason < kExitKinds ? static_cast<Exit>(reason) : Exit::untranslated;
@@ -212,7 +264,10 @@ class Runtime {
       runtime.admit_thread();
       return runtime.exits_.handle(*runtime.box_, exit, door);
     });
-    if (door != 0) return door;
+    if (exit == Exit::system_call && pending_system_call().number == SYS_rt_sigaction) {
+      runtime.change_action_for_box();
+    }
+    if (door != 0 && !runtime.is_stopped()) return door;
     context.inside = false;
     context.target = context.homes.pc;
     return runtime.box_->address(runtime.box_->doors().go_native);
@@ -234,6 +289,7 @@ class Runtime {
   u32 inherited_code_end_ = PRIVBOX_CODE;
   std::atomic<bool> changing_ = false;
   std::atomic<bool> stopped_ = false;
+  bool lost_code_ = false;  // while the box was only inherited
   bool report_failures_;
 };
 

@@ -14,7 +14,7 @@ namespace privbox::jit {
 
 // Where on its stack the thread changed state, so that a longjmp can find the state at its target.
 struct Edges {
-  struct Edge {
+  struct alignas(16) Edge {  // stored at once, perhaps under the alignment check
     u64 stack;
     u64 site;  // of the tagged function, or kNative
   };
@@ -22,6 +22,7 @@ struct Edges {
 
   std::array<Edge, 6> edges;
   u32 depth;
+  u32 entries;  // into the box, so far
 
   // Returns the depth to go back to.
   u32 push(u64 stack, u64 site) {

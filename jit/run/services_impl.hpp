@@ -9,7 +9,8 @@
 
 namespace privbox::jit {
 
-inline const bool started = (Process::get(), prepare_marked_functions(), true);
+inline const bool started =
+    (Process::get(), interposed::redirect_lookups(), prepare_marked_functions(), true);
 
 // Two kinds of handler must not enter. One that interrupted the runtime, or that it never saw
 // installed, finds the thread's context in use. On an alternate stack, the kernel would no longer
@@ -18,21 +19,39 @@ inline bool is_in_unsafe_handler() {
   if (!context.inside && !context.on_alternate_stack) return false;
   stack_t alternate{};
   system_call(SYS_sigaltstack, 0, address_of(&alternate));
-  context.on_alternate_stack = (alternate.ss_flags & SS_ONSTACK) != 0;
-  return context.on_alternate_stack || Thread::is_on_runtime_stack(address_of(&alternate));
+  context.on_alternate_stack =
+      (alternate.ss_flags & SS_ONSTACK) != 0 || Thread::is_on_runtime_stack(address_of(&alternate));
+  return context.on_alternate_stack;
 }
 
-inline Door prepare_entry(u64 site) {
-  if (in_box() || runs_in_domain) return nullptr;
+// A program that was not written for a box may have set some by its own `syscall` instruction. One
+// that was may be under a seccomp filter that forbids looking.
+inline void look_for_unseen_handlers() {
+  constinit static std::atomic<bool> has_looked = false;
+  if (is_preloaded && !has_looked.exchange(true)) wrap_installed_handlers();
+}
+
+[[gnu::noinline]] inline Door find_door(u64 site) {
   // A static initialiser can box a call before this file's own has run.
   if (Runtime::get() == nullptr) Process::get().require_box();
   Runtime* runtime = Runtime::get();
-  if (runtime == nullptr || is_in_unsafe_handler()) return nullptr;
+  if (runtime == nullptr || has_borrowed_context() || is_in_unsafe_handler()) return nullptr;
+  if (has_shadow_stack()) runtime->give_up(shadow_stack_failure());
+  look_for_unseen_handlers();
+  ++thread_edges.entries;
   const u64 door = runtime->entrance();
   // The scope opens all the same, so that the thread can enter later.
   if (door != 0 && !runtime->admits(site != 0 ? site : thread_edges.innermost_site())) return [] {};
   context.inside = door != 0;
   return pointer_to<void()>(door);
+}
+
+inline Door prepare_entry(u64 site) {
+  if (in_box() || runs_in_domain) return nullptr;
+  const bool checks_alignment = set_alignment_check(false);
+  const Door door = find_door(site);
+  if (checks_alignment) set_alignment_check(true);
+  return door;
 }
 
 inline bool prepare_or_end(u64 function) {

@@ -6,12 +6,20 @@
 
 #include <optional>
 
+#include "actions.hpp"
 #include "box.hpp"
 #include "exit_log.hpp"
 #include "returns.hpp"
+#include "shared_context.hpp"
 #include "threads.hpp"
 
 namespace privbox::jit {
+
+// The one that the thread has left the box for.
+inline SystemCall pending_system_call() {
+  const Registers& regs = context.homes.regs;
+  return {static_cast<i32>(regs[rax]), {regs[rdi], regs[rsi], regs[rdx], regs[r10], regs[r8]}};
+}
 
 // The child of a fork makes a new one.
 class SideExits {
@@ -46,6 +54,10 @@ class SideExits {
           break;
         return fail(static_cast<i64>(context.target), "the kernel refused to enter the box (%s)",
                     error_text(static_cast<i64>(context.target)));
+      case Exit::system_call:
+        if (pending_system_call().number == SYS_rt_sigaction) break;  // made without the lock
+        if (Failure refused = heed_mappings(box)) return refused;
+        [[fallthrough]];
       default:
         // The debugger expects its breakpoint where it put it, and then steps through native code.
         if (debugger::is_attached() && debugger::has_breakpoint(pc)) return {};
@@ -81,16 +93,33 @@ class SideExits {
         return_trampoline_for(peek<u64>(stack), box.address(box.doors().returned));
   }
 
+  // The loader changes only what has not run yet, or what it is unloading.
+  static Failure heed_mappings(Box& box) {
+    const SystemCall call = pending_system_call();
+    if (object_range(context.homes.pc).start == _r_debug.r_ldbase) {
+      const Range range{call.arguments[0], call.arguments[0] + call.arguments[1]};
+      const bool unloads = call.number == SYS_munmap && UnloadWatch::release_within(range);
+      return unloads ? box.forget_object(range) : Failure{};
+    }
+    Failure failure;
+    for_each_distrusted(call, [&](Range range) {
+      if (!failure) failure = box.distrust(range);
+    });
+    return failure;
+  }
+
   u64 system_call_thunk(Box& box) const {
+    constexpr i32 kEnableShadowStack = 0x5001;
     const Homes& homes = context.homes;
+    const auto option = static_cast<i32>(homes.regs[rdi]);
     switch (static_cast<i32>(homes.regs[rax])) {
       case SYS_clone:
-      case SYS_clone3:
+      case SYS_clone3: note_clone(pending_system_call()); [[fallthrough]];
       case SYS_fork:
       case SYS_vfork: return box.clone_thunk(homes.pc, alive_);
       case SYS_rt_sigreturn: return 0;
       case SYS_arch_prctl:
-        if (static_cast<i32>(homes.regs[rdi]) == ARCH_SET_FS) return 0;
+        if (option == ARCH_SET_FS || option == kEnableShadowStack) return 0;
         [[fallthrough]];
       default: return box.step_thunk(homes.pc);
     }

@@ -1,17 +1,14 @@
 // SPDX-License-Identifier: MIT
-// The kernel calls on_signal in place of each of the program's handlers. The handler runs natively
-// and sees the native context; afterwards the thread goes back into the box.
+// The stub of each of the program's handlers leads to on_signal. The handler runs natively and sees
+// the native context; afterwards the thread goes back into the box.
 #pragma once
 
+#include "cpu_state.hpp"
 #include "runtime.hpp"
 #include "scopes.hpp"
 #include "signal_frames.hpp"
 
 namespace privbox::jit {
-
-using Handler = void (*)(int, siginfo_t*, void*);
-
-inline std::array<std::atomic<Handler>, NSIG> program_handlers;
 
 // All that the thread needs in order to go on where the signal found it.
 struct Interruption {
@@ -28,8 +25,9 @@ class HandlerScope {
  public:
   explicit HandlerScope(const SignalFrame& frame)
       : was_boxed_(std::exchange(context.inside, false)),
-        was_on_alternate_stack_(
-            std::exchange(context.on_alternate_stack, frame.is_on_alternate_stack())),
+        was_on_alternate_stack_(std::exchange(
+            context.on_alternate_stack,
+            frame.is_on_alternate_stack() || Thread::is_on_runtime_stack(frame.start()))),
         depth_(was_boxed_ || thread_edges.wants_box()
                    ? thread_edges.push(frame.stack() - 1, Edges::kNative)
                    : thread_edges.depth) {}
@@ -42,9 +40,12 @@ class HandlerScope {
   void returned() {
     returned_ = true;
     leave_box<kLeaveFinished>();
-    context.homes = homes_;
-    context.target = target_;
-    context.signal_mask = signal_mask_;
+    // Only an entry changes these, unless they are another task's, whose clone nobody saw.
+    if (thread_edges.entries != entries_) {
+      context.homes = homes_;
+      context.target = target_;
+      context.signal_mask = signal_mask_;
+    }
     context.on_alternate_stack = was_on_alternate_stack_;
     context.inside = was_boxed_;
   }
@@ -53,27 +54,45 @@ class HandlerScope {
   Homes homes_ = context.homes;
   u64 target_ = context.target;
   u64 signal_mask_ = context.signal_mask;
+  u32 entries_ = thread_edges.entries;
   bool was_boxed_;
   bool was_on_alternate_stack_;
   u32 depth_;
   bool returned_ = false;
 };
 
-inline void call_handler(int signal, siginfo_t* info, void* raw_frame) {
-  HandlerScope scope(SignalFrame(info, raw_frame));
-  program_handlers[signal].load(std::memory_order_acquire)(signal, info, raw_frame);
+// In the state in which the kernel would have entered it.
+[[gnu::always_inline]] inline void run_handler(int signal, const SignalFrame& frame,
+                                               Handler handler) {
+  const u64 bit = signal_bit(signal);
+  if (handler.unblocks()) system_call(SYS_rt_sigprocmask, SIG_UNBLOCK, address_of(&bit), 0, 8);
+  auto* function = pointer_to<void(int, siginfo_t*, void*)>(handler.function());
+  siginfo_t* info = frame.info();
+  void* raw_frame = frame.frame();
+  if ((frame.flags() & kAlignmentCheck) != 0) set_alignment_check(true);
+  function(signal, info, raw_frame);
+  set_alignment_check(false);
+}
+
+inline void call_handler(int signal, siginfo_t* info, void* raw_frame, Handler handler) {
+  set_alignment_check(false);
+  const SignalFrame frame(info, raw_frame);
+  HandlerScope scope(frame);
+  run_handler(signal, frame, handler);
   scope.returned();
 }
 
-inline void deliver(int signal, siginfo_t* info, void* raw_frame, const Interruption* before) {
+inline void deliver(int signal, siginfo_t* info, void* raw_frame, Handler handler,
+                    const Interruption* before) {
+  set_alignment_check(false);
   const SignalFrame frame(info, raw_frame);
   const Homes shown = frame.state();
   const u64 shown_flags = frame.flags();
+  const bool was_stale = context.stale != 0;
   context.homes = before->homes;
   context.inside = before->inside;
-  call_handler(signal, info, raw_frame);
+  call_handler(signal, info, raw_frame, handler);
   // A program that steps through itself with the trap flag has to see its own instructions.
-  constexpr u64 kTrapFlag = 0x100;
   context.inside = before->inside && (frame.flags() & kTrapFlag) == 0;
   if (!context.inside) return;
 
@@ -82,7 +101,7 @@ inline void deliver(int signal, siginfo_t* info, void* raw_frame, const Interrup
   const u64 offset = before->cpu.pc - box.twin().base();
   const bool unchanged = state.pc == shown.pc && state.regs == shown.regs &&
                          frame.flags() == shown_flags && &box == before->box &&
-                         box.epoch() == before->epoch;
+                         box.epoch() == before->epoch && !was_stale;
   if (unchanged && offset >= PRIVBOX_CODE && offset < Twin::kThunks) {
     // The kernel knows these registers, and takes the thread back to ring 0.
     state = before->cpu;
@@ -115,16 +134,15 @@ struct Delivery {
   u64 interruption;
 };
 
-inline void on_signal(int signal, siginfo_t* info, void* raw_frame);
-
 // Makes the frame native and, if it lies on the runtime's stack, moves it to the program's. Empty
 // if it is neither in a twin nor on top of a signal that was. NOLINTNEXTLINE(misc-no-recursion):
 // once for each signal that was pending
 inline std::optional<Delivery> move_to_program(int signal, const SignalFrame& frame) {
   constexpr u64 kRedZone = 128;
-  if (frame.pc() == address_of(&on_signal)) {
+  Homes state = frame.state();
+  const std::optional<Handler> waiting = Handler::behind(state.pc);
+  if (waiting && state.regs[rdx] == state.regs[rsp] + 8) {
     // Signals that are pending together land on each other before any handler has started.
-    Homes state = frame.state();
     const SignalFrame below(pointer_to<siginfo_t>(state.regs[rsi]),
                             pointer_to<void>(state.regs[rdx]));
     const auto first = move_to_program(static_cast<int>(state.regs[rdi]), below);
@@ -133,7 +151,8 @@ inline std::optional<Delivery> move_to_program(int signal, const SignalFrame& fr
     state.regs[rsp] = first->frame.start();
     state.regs[rsi] = address_of(first->frame.info());
     state.regs[rdx] = address_of(first->frame.frame());
-    state.regs[rcx] = first->interruption;
+    state.regs[rcx] = waiting->word();
+    state.regs[r8] = first->interruption;
     frame.set_state(state);
     const bool stays = !Thread::is_on_runtime_stack(frame.start());
     return Delivery{address_of(&call_handler), stays ? frame : frame.copy_below(frame.stack()), 0};
@@ -145,73 +164,65 @@ inline std::optional<Delivery> move_to_program(int signal, const SignalFrame& fr
   return Delivery{address_of(&deliver), frame.copy_below(saved), saved};
 }
 
-inline void on_signal(int signal, siginfo_t* info, void* raw_frame) {
+[[gnu::noinline]] inline void route_signal(int signal, siginfo_t* info, void* raw_frame, u64 stack,
+                                           Handler handler) {
   const SignalFrame frame(info, raw_frame);
-  const bool from_runtime_stack = Thread::is_on_runtime_stack(frame.stack());
-  if (!Thread::is_on_runtime_stack(frame.start())) {
+  if (has_borrowed_context()) {
+    make_native(signal, frame);
+    return run_handler(signal, frame, handler);
+  }
+  // Another handler has called this one, and the frame has to stay where that one knows it.
+  const bool is_chained = stack != frame.start();
+  if (is_chained || !Thread::is_on_runtime_stack(frame.start())) {
     if (const auto before = make_native(signal, frame))
-      return deliver(signal, info, raw_frame, &*before);
-    if (!from_runtime_stack) return call_handler(signal, info, raw_frame);
+      return deliver(signal, info, raw_frame, handler, &*before);
+    if (is_chained) return run_handler(signal, frame, handler);
+    if (!Thread::is_on_runtime_stack(frame.stack()))
+      return call_handler(signal, info, raw_frame, handler);
   }
   if (const std::optional<Delivery> delivery = move_to_program(signal, frame)) {
-    asm volatile("mov %0, %%rsp; jmp *%1"
+    asm volatile("mov %6, %%r8; mov %0, %%rsp; jmp *%1"
                  :
                  : "r"(delivery->frame.start()), "r"(delivery->function), "D"(signal),
-                   "S"(delivery->frame.info()), "d"(delivery->frame.frame()),
-                   "c"(delivery->interruption)
-                 : "memory");
+                   "S"(delivery->frame.info()), "d"(delivery->frame.frame()), "c"(handler.word()),
+                   "r"(delivery->interruption)
+                 : "r8", "memory");
     __builtin_unreachable();
   }
-  // Another signal's frame is still on the runtime's stack, so this handler may not box.
+  // Another signal's frame is still on the runtime's stack, so this handler may not box, and no
+  // more of its kind may pile up.
   const bool inside = std::exchange(context.inside, true);
-  program_handlers[signal].load(std::memory_order_acquire)(signal, info, raw_frame);
+  run_handler(signal, frame, Handler(handler.function(), false));
   context.inside = inside;
 }
 
-// Swaps a handler that is on its way to the kernel, and swaps back the one that the kernel returns.
-class HandlerSwap {
- public:
-  explicit HandlerSwap(int signal) : signal_(signal) {
-    if (is_active()) previous_ = program_handlers[signal].load(std::memory_order_relaxed);
-  }
-
-  template <class Function>
-  Function for_kernel(Function handler) const {
-    constexpr u64 kLastDisposition = 2;  // SIG_DFL, SIG_IGN, SIG_HOLD
-    const u64 address = address_of(handler);
-    if (!is_active() || address + 1 <= kLastDisposition + 1 || address == wrapper()) return handler;
-    program_handlers[signal_].store(pointer_to<std::remove_pointer_t<Handler>>(address),
-                                    std::memory_order_release);
-    return pointer_to<std::remove_pointer_t<Function>>(wrapper());
-  }
-
-  template <class Function>
-  Function for_program(Function handler) const {
-    if (address_of(handler) != wrapper()) return handler;
-    return pointer_to<std::remove_pointer_t<Function>>(address_of(previous_));
-  }
-
- private:
-  static u64 wrapper() { return address_of(&on_signal); }
-  bool is_active() const { return Runtime::get() != nullptr && signal_ > 0 && signal_ < NSIG; }
-
-  int signal_;
-  Handler previous_ = nullptr;
-};
-
-// What rt_sigaction takes.
-struct KernelAction {
-  Handler handler;
-  u64 flags, restorer, mask;
-};
+// `stack` is rsp as the stub found it. The stack protector would read TLS.
+__attribute__((no_stack_protector)) inline void on_signal(int signal, siginfo_t* info,
+                                                          void* raw_frame, u64 stack, u32 stub) {
+  set_alignment_check(false);
+  const Handler handler = Handler::of_stub(stub);
+  if (GlibcTls::is_current()) return route_signal(signal, info, raw_frame, stack, handler);
+  run_handler(signal, SignalFrame(info, raw_frame), handler);
+}
 
 // For a handler that was installed before the runtime started, or behind its back.
 inline void wrap_installed_handler(int signal) {
-  KernelAction action{};
-  if (system_call(SYS_rt_sigaction, signal, 0, address_of(&action), 8) != 0) return;
-  const Handler installed = action.handler;
-  action.handler = HandlerSwap(signal).for_kernel(installed);
-  if (action.handler != installed) system_call(SYS_rt_sigaction, signal, address_of(&action), 0, 8);
+  KernelAction installed{};
+  if (system_call(SYS_rt_sigaction, signal, 0, address_of(&installed), 8) != 0) return;
+  const KernelAction action = for_kernel(signal, installed);
+  if (action.handler != installed.handler) {
+    system_call(SYS_rt_sigaction, signal, address_of(&action), 0, 8);
+  }
+}
+
+inline void wrap_installed_handlers() {
+  for (int signal = 1; signal < NSIG; ++signal) wrap_installed_handler(signal);
+}
+
+inline void prepare_signals() {
+  GlibcTls::learn();
+  Handler::wrapper() = address_of(&on_signal);
+  wrap_installed_handlers();
 }
 
 }  // namespace privbox::jit

@@ -2,8 +2,11 @@
 // What each thread that enters a box needs: the runtime's stack, and a place in the counts.
 #pragma once
 
+#include <unistd.h>
+
 #include <boost/context/protected_fixedsize_stack.hpp>
 #include <boost/intrusive/list.hpp>
+#include <csignal>
 
 #include "../base/containers.hpp"
 #include "../base/context.hpp"
@@ -23,8 +26,11 @@ struct Counts {
   }
 };
 
-// Holds a signal handler that the runtime could not wrap, too.
-inline constexpr u64 kRuntimeStackSize = 64 * kPage;
+// Holds a frame for each signal, should all come at once, or a handler that has no stub.
+inline u64 runtime_stack_size() {
+  constexpr u64 kHandling = 1536;
+  return std::max(64 * kPage, NSIG * (sysconf(_SC_MINSIGSTKSZ) + kHandling) + 4 * kPage);
+}
 
 // Lies in the last page of the thread's runtime stack, above the room for xsave.
 struct Thread
@@ -41,7 +47,7 @@ struct Thread
   }
 
   static Thread& create() {
-    const auto stack = boost::context::protected_fixedsize_stack(kRuntimeStackSize).allocate();
+    const auto stack = boost::context::protected_fixedsize_stack(runtime_stack_size()).allocate();
     context.base = address_of(&context) + kContextBias;
     context.floor = address_of(stack.sp) - 2 * kPage + PRIVBOX_STACK_FLOOR;
     Thread* thread = new (current()) Thread;
@@ -53,11 +59,11 @@ struct Thread
     boost::context::stack_context stack = current()->stack;
     context.floor = 0;
     context.generation = 0;
-    boost::context::protected_fixedsize_stack(kRuntimeStackSize).deallocate(stack);
+    boost::context::protected_fixedsize_stack(stack.size).deallocate(stack);
   }
 
   static bool is_on_runtime_stack(u64 address) {
-    return context.floor != 0 && context.floor + 8 - address < kRuntimeStackSize - kPage;
+    return context.floor != 0 && context.floor + 8 - address < current()->stack.size - 2 * kPage;
   }
 };
 

@@ -250,10 +250,18 @@ class ControlTranslator {
         out_->lea(x86::ecx, memory(at(rax, -kNativeSystemCalls[index])));
         matches[index] = out_.skip(Emitter::Skip::if_rcx_zero);
       }
+      out_->lea(x86::ecx, memory(at(rax, -SYS_mmap)));
+      const u32 maps = out_.skip(Emitter::Skip::if_rcx_zero);
       const u32 ordinary = out_.skip(Emitter::Skip::always);
+      out_.land(maps);
+      out_->mov(x86::r11, memory(home(r10)));
+      out_->mov(x86::ecx, MAP_FIXED);
+      out_->pext(x86::ecx, x86::r11d, x86::ecx);
+      const u32 replaces_nothing = out_.skip(Emitter::Skip::if_rcx_zero);
       for (const u32 match : matches) out_.land(match);
       out_.jump(detours_.exit(Exit::system_call, instruction.pc));
       out_.land(ordinary);
+      out_.land(replaces_nothing);
     }
     if (counts_system_calls_) count_system_call(instruction.live_flags);
     out_.store_constant(kPcHome, instruction.pc, kScratch);

@@ -210,7 +210,11 @@ TEST(Marks, ShowANativeStateAtEveryTranslatedInstruction) {
   struct sigaction action {};
   action.sa_sigaction = on_step;
   action.sa_flags = SA_SIGINFO;
-  reinterpret_cast<decltype(&sigaction)>(dlsym(RTLD_NEXT, "sigaction"))(SIGTRAP, &action, nullptr);
+  sigaction(SIGTRAP, &action, nullptr);
+  privbox::jit::KernelAction raw{};
+  privbox::jit::system_call(SYS_rt_sigaction, SIGTRAP, 0, address_of(&raw), 8);
+  raw.handler = address_of(&on_step);
+  privbox::jit::system_call(SYS_rt_sigaction, SIGTRAP, address_of(&raw), 0, 8);
 
   trace.ended = true;
   privbox::boxed<step_through>();

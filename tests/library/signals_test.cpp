@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 #include <sys/time.h>
 #include <ucontext.h>
 
@@ -367,6 +368,91 @@ TEST(Signals, TwoAtOnceBothRunOnTheProgramsStack) {
   for (const int number : {SIGUSR1, SIGUSR2}) signal(number, SIG_DFL);
   ASSERT_EQ(depths.size(), 3U);
   for (const long depth : depths) EXPECT_TRUE(depth > 0 && depth < 65536) << depth;
+}
+
+// Queues `count` of each real-time signal up to `last`, and unblocks them all at once in a box.
+int pile_up(int last, int count) {
+  static std::atomic<int> handled;
+  static std::atomic<bool> deferred;
+  struct sigaction action {};
+  action.sa_flags = SA_NODEFER;
+  action.sa_handler = [](int signal) {
+    sigset_t now;
+    sigprocmask(SIG_BLOCK, nullptr, &now);
+    if (sigismember(&now, signal) != 0) deferred = true;
+    ++handled;
+  };
+  sigset_t all;
+  sigfillset(&all);
+  sigprocmask(SIG_BLOCK, &all, nullptr);
+  for (int signal = SIGRTMIN; signal <= last; ++signal) {
+    sigaction(signal, &action, nullptr);
+    for (int sent = 0; sent < count; ++sent) sigqueue(getpid(), signal, {});
+  }
+  const bool boxed = privbox::invoke([&] {
+    sigprocmask(SIG_UNBLOCK, &all, nullptr);
+    return is_boxed();
+  });
+  sigaction(last, nullptr, &action);
+  const bool all_handled = handled == count * (last + 1 - SIGRTMIN);
+  return boxed && all_handled && !deferred && (action.sa_flags & SA_NODEFER) != 0 ? 0 : 1;
+}
+
+TEST(Signals, ManyThatAreNotDeferredPileUpOnTheProgramsStack) {
+  EXPECT_EQ(0, status_of([] { return pile_up(SIGRTMIN, 300); }));
+  EXPECT_EQ(0, status_of([] { return pile_up(SIGRTMAX, 10); }));
+}
+
+TEST(Signals, AHandlerRunsWithTheAlignmentCheckThatItInterrupted) {
+  static constexpr unsigned long kAlignmentCheck = 0x40000;
+  static volatile unsigned long handlers_flags;
+  EXPECT_EQ(0, status_of([] {
+              signal(SIGTRAP, [](int) {
+                unsigned long flags = 0;
+                asm volatile("sub $128, %%rsp; pushfq; pop %0; add $128, %%rsp" : "=r"(flags));
+                handlers_flags = flags;
+              });
+              const auto is_kept = [] {
+                handlers_flags = 0;
+                asm volatile(R"(
+                  sub $128, %%rsp
+                  pushfq; orl %0, (%%rsp); popfq
+                  int3
+                  pushfq; xorl %0, (%%rsp); popfq
+                  add $128, %%rsp)" ::"i"(kAlignmentCheck)
+                             : "memory", "cc");
+                return (handlers_flags & kAlignmentCheck) != 0;
+              };
+              return is_kept() && privbox::invoke([&] { return is_kept() && is_boxed(); }) ? 0 : 1;
+            }));
+}
+
+TEST(Signals, ABoxCanBeEnteredUnderTheAlignmentCheck) {
+  EXPECT_EQ(0, status_of([] {
+              constexpr unsigned long kAlignmentCheck = 0x40000;
+              __builtin_ia32_writeeflags_u64(__builtin_ia32_readeflags_u64() | kAlignmentCheck);
+              const bool inside = privbox::invoke([] { return privbox::inside(); });
+              const unsigned long flags = __builtin_ia32_readeflags_u64();
+              __builtin_ia32_writeeflags_u64(flags & ~kAlignmentCheck);
+              return inside && (flags & kAlignmentCheck) != 0 ? 0 : 1;
+            }));
+}
+
+// Inlined, since no function can return that was called before the shadow stack began.
+[[gnu::always_inline]] inline bool enable_shadow_stack() {
+  long result = SYS_arch_prctl;
+  asm volatile("syscall" : "+a"(result) : "D"(0x5001), "S"(1) : "rcx", "r11", "memory");
+  return result == 0;
+}
+
+TEST(ShadowStack, OneThatIsTurnedOnLaterEndsBoxing) {
+  constexpr int kUnsupported = 77;
+  const int status = status_of([] {
+    if (!enable_shadow_stack()) return kUnsupported;
+    _exit(privbox::invoke([] { return is_native() ? 0 : 1; }));
+  });
+  if (WEXITSTATUS(status) == kUnsupported) GTEST_SKIP() << "this CPU or kernel has no shadow stack";
+  EXPECT_EQ(status, 0);
 }
 
 TEST(Signals, AJumpOffTheAlternateStackLeavesItFreeForTheNextSignal) {
