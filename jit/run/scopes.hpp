@@ -22,7 +22,8 @@ struct Edges {
 
   std::array<Edge, 6> edges;
   u32 depth;
-  u32 entries;  // into the box, so far
+  u32 entries;             // into the box, so far
+  bool boxed_outside_all;  // it entered with no scope, as under `privbox run`
 
   // Returns the depth to go back to.
   u32 push(u64 stack, u64 site) {
@@ -47,7 +48,7 @@ struct Edges {
     while (kept != 0 && edges[kept - 1].stack <= stack) --kept;
     if (kept == recorded()) return std::nullopt;
     depth = kept;
-    return wants_box();
+    return kept == 0 ? boxed_outside_all : wants_box();
   }
 };
 

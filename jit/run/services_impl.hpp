@@ -39,6 +39,7 @@ inline void look_for_unseen_handlers() {
   if (has_shadow_stack()) runtime->give_up(shadow_stack_failure());
   look_for_unseen_handlers();
   ++thread_edges.entries;
+  if (thread_edges.depth == 0) thread_edges.boxed_outside_all = site == 0;
   const u64 door = runtime->entrance();
   // The scope opens all the same, so that the thread can enter later.
   if (door != 0 && !runtime->admits(site != 0 ? site : thread_edges.innermost_site())) return [] {};

@@ -403,6 +403,17 @@ TEST(Signals, ManyThatAreNotDeferredPileUpOnTheProgramsStack) {
   EXPECT_EQ(0, status_of([] { return pile_up(SIGRTMAX, 10); }));
 }
 
+// As `privbox run` boxes a thread.
+TEST(Signals, AThreadThatEnteredWithNoScopeIsBoxedAfterAJumpFromAHandler) {
+  static sigjmp_buf escape;
+  const Handling handling(SIGUSR1, [](siginfo_t&, greg_t*) { siglongjmp(escape, 1); });
+  EXPECT_EQ(0, status_of([] {
+              privbox::jit::enter_box();
+              if (sigsetjmp(escape, 1) == 0) raise(SIGUSR1);
+              return is_boxed() ? 0 : 1;
+            }));
+}
+
 TEST(Signals, AHandlerRunsWithTheAlignmentCheckThatItInterrupted) {
   static constexpr unsigned long kAlignmentCheck = 0x40000;
   static volatile unsigned long handlers_flags;
