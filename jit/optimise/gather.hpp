@@ -14,6 +14,10 @@ namespace privbox::jit {
 
 class Gatherer {
  public:
+  static constexpr u32 kMaxDepth = 6;
+  // A return address that is not compared lies in a frame of at most this size.
+  static constexpr i32 kTrustedFrame = 64;
+
   Gatherer(CodeSource& source, const Translations& known, const Profile& profile,
            const Options& options)
       : source_(source), known_(known), profile_(profile), options_(options) {}
@@ -44,7 +48,6 @@ class Gatherer {
 
  private:
   static constexpr u32 kMaxInlined = 120;  // instructions, with those of its own inlined callees
-  static constexpr u32 kMaxDepth = 6;
   static constexpr u32 kFull = Region::kMaxInstructions * 2 / 3;  // the rest is for cold edges
   static constexpr int kCopyShift = 47;
 
@@ -153,7 +156,7 @@ class Gatherer {
       queue(index, Way::target, instruction.target);
     }
     const std::optional<i32> change = stack_change(instruction, graph_.facts[index].stack);
-    copy.may_return_elsewhere |= !change;
+    copy.may_return_elsewhere |= !change || graph_.facts[index].stack + *change <= -kTrustedFrame;
     if (instruction.falls_through()) {
       queue(index, Way::next, instruction.next(), copy.depth != 0 ? change.value_or(0) : 0);
     }

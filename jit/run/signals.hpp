@@ -61,6 +61,31 @@ class HandlerScope {
   bool returned_ = false;
 };
 
+// Optimised code does not compare the return addresses of some inlined calls, which a handler may
+// change. They all lie this close to the top of the stack.
+class StackTop {
+ public:
+  explicit StackTop(u64 stack) : stack_(stack) {
+    const u64 in_page = std::min(kPage - stack % kPage, sizeof words_);
+    if (!can_read(stack)) return;
+    count_ = (in_page == sizeof words_ || can_read(stack + in_page) ? sizeof words_ : in_page) / 8;
+    std::memcpy(words_.data(), pointer_to<void>(stack), 8 * count_);
+  }
+
+  bool keeps_its_addresses() const {
+    for (u64 index = 0; index < count_; ++index) {
+      const u64 word = words_[index];
+      if (peek<u64>(stack_ + 8 * index) != word && !object_range(word).empty()) return false;
+    }
+    return true;
+  }
+
+ private:
+  std::array<u64, Gatherer::kMaxDepth * Gatherer::kTrustedFrame / 8> words_;
+  u64 stack_;
+  u64 count_ = 0;
+};
+
 // In the state in which the kernel would have entered it.
 [[gnu::always_inline]] inline void run_handler(int signal, const SignalFrame& frame,
                                                Handler handler) {
@@ -88,6 +113,7 @@ inline void deliver(int signal, siginfo_t* info, void* raw_frame, Handler handle
   const SignalFrame frame(info, raw_frame);
   const Homes shown = frame.state();
   const u64 shown_flags = frame.flags();
+  const StackTop top(frame.stack());
   const bool was_stale = context.stale != 0;
   context.homes = before->homes;
   context.inside = before->inside;
@@ -101,7 +127,7 @@ inline void deliver(int signal, siginfo_t* info, void* raw_frame, Handler handle
   const u64 offset = before->cpu.pc - box.twin().base();
   const bool unchanged = state.pc == shown.pc && state.regs == shown.regs &&
                          frame.flags() == shown_flags && &box == before->box &&
-                         box.epoch() == before->epoch && !was_stale;
+                         box.epoch() == before->epoch && !was_stale && top.keeps_its_addresses();
   if (unchanged && offset >= PRIVBOX_CODE && offset < Twin::kThunks) {
     // The kernel knows these registers, and takes the thread back to ring 0.
     state = before->cpu;

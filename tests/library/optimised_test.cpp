@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT
 // Hot code is inlined and laid out by what it has done so far. Here it then does something else.
 #include <dlfcn.h>
+#include <sys/mman.h>
 #include <ucontext.h>
 
 #include <csignal>
@@ -10,6 +11,7 @@
 
 extern "C" {
 long load(const long* from);
+long load_plus_one(const long* from);
 long skip_next_if(long condition);
 long call_skip_next_if(long condition);
 }
@@ -20,6 +22,10 @@ load:
   push %rbx
   mov (%rdi), %rax
   pop %rbx
+  ret
+load_plus_one:
+  call load
+  inc %rax
   ret
 skip_next_if:
   add %rdi, (%rsp)
@@ -122,6 +128,23 @@ TEST(Optimised, AFaultInAnInlinedFunctionShowsItsFrame) {
     ASSERT_TRUE(becomes_optimised([] { load_deeper(&kValue); }));
     EXPECT_EQ(privbox::invoke(hidden(&load_deeper), nullptr), kValue + 1);
     EXPECT_EQ(std::pair(fault_pc, fault_caller), native);
+  });
+}
+
+TEST(Optimised, AHandlerCanChangeAnInlinedFunctionsReturnAddress) {
+  in_child([] {
+    struct sigaction action {};
+    action.sa_flags = SA_SIGINFO;
+    action.sa_sigaction = [](int, siginfo_t* info, void* frame) {
+      constexpr int kIncLength = 3;
+      const greg_t stack = static_cast<ucontext_t*>(frame)->uc_mcontext.gregs[REG_RSP];
+      reinterpret_cast<greg_t*>(stack)[1] += kIncLength;
+      mprotect(info->si_addr, 1, PROT_READ);
+    };
+    sigaction(SIGSEGV, &action, nullptr);
+    auto* zero = static_cast<long*>(mmap(nullptr, 8, 0, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    ASSERT_TRUE(becomes_optimised([] { hidden (&load_plus_one)(&kValue); }));
+    EXPECT_EQ(privbox::invoke(hidden(&load_plus_one), zero), 0);
   });
 }
 
