@@ -3,6 +3,11 @@
 // Each takes the function to call, and its arguments.
 #pragma once
 
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <stdio_ext.h>
+#include <sys/statfs.h>
+
 #include "signals.hpp"
 
 namespace privbox::jit::interposed {
@@ -65,6 +70,38 @@ u64 changes_mappings(TakesSix* next, u64 a, u64 b, u64 c, u64 d, u64 e, u64 f) {
   return next(a, b, c, d, e, f);
 }
 
+// A write to /proc/PID/mem can change any code, and looks like any other write.
+inline void heed_writable_file(int fd, u64 path) {
+  if (fd < 0 || runs_in_domain || Runtime::get() == nullptr) return;
+  const std::string_view name = pointer_to<const char>(path);
+  if (name != "mem" && !name.ends_with("/mem")) return;
+  struct statfs system {};
+  system_call(SYS_fstatfs, fd, address_of(&system));
+  if (system.f_type != PROC_SUPER_MAGIC) return;
+  run_natively([] {
+    Runtime::get()->give_up(fail(EBUSY, "the program may change its code through /proc/PID/mem"));
+  });
+}
+
+inline u64 after_open(u64 fd, u64 path, u64 flags) {
+  if ((flags & O_ACCMODE) != O_RDONLY) opaque (&heed_writable_file)(static_cast<int>(fd), path);
+  return fd;
+}
+
+// Argument `kPath` is the path, and the flags follow it.
+template <int kPath>
+u64 opens(TakesSix* next, u64 a, u64 b, u64 c, u64 d, u64 e, u64 f) {
+  return after_open(next(a, b, c, d, e, f), kPath == 0 ? a : b, kPath == 0 ? b : c);
+}
+
+inline u64 opens_stream(TakesSix* next, u64 path, u64 mode, u64 c, u64 d, u64 e, u64 f) {
+  const u64 stream = next(path, mode, c, d, e, f);
+  if (stream == 0 || runs_in_domain) return stream;
+  FILE* file = pointer_to<FILE>(stream);
+  if (__fwritable(file) != 0) opaque (&heed_writable_file)(fileno(file), path);
+  return stream;
+}
+
 inline u64 clones(TakesSeven* next, u64 function, u64 stack, u64 flags, u64 argument, u64 parent_id,
                   u64 tls, u64 child_id) {
   if (!runs_in_domain) note_clone_flags(flags);
@@ -76,6 +113,8 @@ inline u64 makes_watched_call(TakesSeven* next, const SystemCall& call, u64 f) {
   const auto& rest = call.arguments;
   const auto make = [&](u64 b) { return next(number, rest[0], b, rest[2], rest[3], rest[4], f); };
   switch (call.number) {
+    case SYS_open: return after_open(make(rest[1]), rest[0], rest[1]);
+    case SYS_openat: return after_open(make(rest[1]), rest[1], rest[2]);
     case SYS_rt_sigaction: {
       const u64 result = change_action(call, make);
       check_stubs();
@@ -91,7 +130,8 @@ inline u64 makes_watched_call(TakesSeven* next, const SystemCall& call, u64 f) {
 inline u64 makes_any_call(TakesSeven* next, u64 number, u64 a, u64 b, u64 c, u64 d, u64 e, u64 f) {
   const SystemCall call{static_cast<i32>(number), {a, b, c, d, e}};
   const bool is_watched =
-      !runs_in_domain && Runtime::get() != nullptr && is_native_system_call(number);
+      !runs_in_domain && Runtime::get() != nullptr &&
+      (is_native_system_call(number) || call.number == SYS_open || call.number == SYS_openat);
   if (is_watched) return opaque(&makes_watched_call)(next, call, f);
   return next(number, a, b, c, d, e, f);
 }

@@ -64,6 +64,16 @@ constexpr int kFirstSlot = __COUNTER__;
   X(mprotect, changes_mappings<SYS_mprotect>, SIX)           \
   X(pkey_mprotect, changes_mappings<SYS_pkey_mprotect>, SIX) \
   X(shmat, changes_mappings<SYS_shmat>, SIX)                 \
+  X(open, opens<0>, SIX)                                     \
+  X(open64, opens<0>, SIX)                                   \
+  X(__open_2, opens<0>, SIX)                                 \
+  X(__open64_2, opens<0>, SIX)                               \
+  X(openat, opens<1>, SIX)                                   \
+  X(openat64, opens<1>, SIX)                                 \
+  X(__openat_2, opens<1>, SIX)                               \
+  X(__openat64_2, opens<1>, SIX)                             \
+  X(fopen, opens_stream, SIX)                                \
+  X(fopen64, opens_stream, SIX)                              \
   X(clone, clones, SEVEN)                                    \
   X(syscall, makes_any_call, SEVEN)
 

@@ -189,6 +189,28 @@ TEST(Bypass, ASignalShowsAThreadTheCodeThatAnotherHasReplaced) {
   });
 }
 
+template <class Open>
+void expect_new_code_through(Open open_memory) {
+  EXPECT_EQ(2, WEXITSTATUS(status_of([&] {
+              return privbox::invoke([&] {
+                if (on_own_page() != 1 || !is_boxed()) return 0;
+                return pwrite(open_memory(), kReturnTwo.data(), 6, word(&on_own_page)) == 6
+                           ? on_own_page()
+                           : 0;
+              });
+            })));
+}
+
+TEST(Bypass, CodeThatIsWrittenThroughProcIsTheNewCode) {
+  static constexpr const char* kPath = "/proc/self/mem";
+  expect_new_code_through([] { return open(kPath, O_RDWR); });
+  expect_new_code_through([] { return openat(open("/proc/self", O_PATH), "mem", O_WRONLY); });
+  expect_new_code_through([] { return fileno(fopen(kPath, "r+")); });
+  expect_new_code_through([] { return in_glibc<int(const char*, int)>("open")(kPath, O_RDWR); });
+  expect_new_code_through([] { return static_cast<int>(syscall(SYS_open, kPath, O_RDWR)); });
+  in_boxed_child([] { EXPECT_GE(open(kPath, O_RDONLY), 0); });
+}
+
 TEST(Bypass, AMappingThatReplacesNothingGoesThroughTheGate) {
   const auto map = privbox::boxed<instruction_call>;
   const auto map_page = [&] { map(SYS_mmap, 0, kPage, 0, MAP_PRIVATE | MAP_ANONYMOUS, -1); };

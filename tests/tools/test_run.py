@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import unittest
+from pathlib import Path
 
 from run_support import SubjectTest, places, privbox
 
@@ -70,6 +71,13 @@ class RunTest(SubjectTest):
             self.assertEqual(process.stdout.readline(), b"ready\n")
             outcome_of(["sh", "-c", b"kill -TERM " + pid])
             self.assertEqual((process.stdout.read(), process.wait()), (b"caught\n", 9))
+
+    def test_raw_handler_and_code_written_through_proc(self):
+        program = self.compile_c("unseen", Path(__file__).with_name("run_unseen.c").read_text())
+        for everything in (True, False):
+            outcome = outcome_of(boxed([program], "user", everything))
+            self.assertEqual((outcome.status, outcome.output), (0, b"7 1 2\n"))
+            self.assertIn(b"goes on natively", outcome.errors)
 
     def test_dlerror_is_kept(self):
         self.assertEqual(self.same([self.subject, "dlerror"]).output, b"kept\n")
