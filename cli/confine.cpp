@@ -17,6 +17,7 @@ namespace fs = std::filesystem;
 struct Flags {
   std::vector<std::string> writable;
   std::vector<std::string> readable;
+  bool network = false;
 };
 
 std::string find_launcher() {
@@ -46,7 +47,8 @@ std::vector<char*> pointers_to(std::vector<std::string>& words) {
 }
 
 [[noreturn]] void run_confined(const Flags& flags, const Command& command) {
-  std::vector<std::string> words{find_launcher(), confine::kFirst};
+  std::vector<std::string> words{find_launcher(),
+                                 flags.network ? confine::kFirstWithNetwork : confine::kFirst};
   for (const std::string& path : flags.writable) words.push_back('w' + real_path("--dir", path));
   for (const std::string& path : flags.readable) words.push_back('r' + real_path("--read", path));
   words.emplace_back(confine::kEndOfRoots);
@@ -67,7 +69,7 @@ std::vector<char*> pointers_to(std::vector<std::string>& words) {
 
 void add_confine(CLI::App& app, const Command& words) {
   auto* command = app.add_subcommand("confine", "Run a program in a domain, kept to some files");
-  command->footer("The program and its arguments follow `--`. Both flags can be repeated.");
+  command->footer("The program and its arguments follow `--`. --dir and --read can be repeated.");
   command->prefix_command();
   auto flags = std::make_shared<Flags>();
   command->add_option("--dir", flags->writable, "It may read and write here")
@@ -76,8 +78,10 @@ void add_confine(CLI::App& app, const Command& words) {
   command->add_option("--read", flags->readable, "It may read here")
       ->type_name("DIR")
       ->allow_extra_args(false);
+  command->add_flag("--network", flags->network, "It may make TCP and UDP sockets");
   command->callback([command, flags, &words] {
-    run_confined(*flags, require_command(*command, words, "confine --dir DIR [--read DIR]"));
+    run_confined(*flags,
+                 require_command(*command, words, "confine --dir DIR [--read DIR] [--network]"));
   });
 }
 

@@ -18,73 +18,84 @@ static_assert(kVariableMark == monitor::kVariableMark);
 
 constexpr u64 kLogSize = Policy::kLogSlots * sizeof(u64);
 
-// As high as select() goes, where few programs look.
+// Just above the soft limit, if it can be, where the program has no descriptors.
 int make_log() {
   rlimit limit{};
-  getrlimit(RLIMIT_NOFILE, &limit);
-  const Descriptor file(memfd_create("privbox-log", MFD_ALLOW_SEALING));
-  const bool made = ftruncate(file.get(), kLogSize) == 0 &&
-                    fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL) == 0;
-  int log = -1;
-  for (int lowest = static_cast<int>(std::min<rlim_t>(limit.rlim_cur, 1024)) - 1;
-       made && log < 0 && lowest > 2; --lowest) {
-    log = fcntl(file.get(), F_DUPFD, lowest);
+  getrlimit(RLIMIT_FSIZE, &limit);
+  if (limit.rlim_cur < kLogSize) {
+    refuse(kCannotRun, "cannot confine a program: the limit on file size is below the ",
+           static_cast<i64>(kLogSize), " bytes of the log of denials.\n  Raise it with ulimit -f");
   }
-  if (log < 0) refuse(kCannotRun, "cannot confine a program: ", std::strerror(errno));
-  return log;
+  const Descriptor file(require(sys(SYS_memfd_create, "privbox-log", MFD_ALLOW_SEALING),
+                                "making the log of denials"));
+  require(sys(SYS_ftruncate, file.get(), kLogSize), "making the log of denials");
+  require(sys(SYS_fcntl, file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL),
+          "sealing the log of denials");
+  getrlimit(RLIMIT_NOFILE, &limit);
+  const rlimit raised{limit.rlim_max, limit.rlim_max};
+  setrlimit(RLIMIT_NOFILE, &raised);
+  const i64 log = duplicate_log(file.get());
+  setrlimit(RLIMIT_NOFILE, &limit);
+  return static_cast<int>(require(log, "keeping the log of denials"));
 }
 
 // Returns the state for the launchers that follow.
-std::string restrict_process(std::span<const char* const> roots, u64 asked) {
+std::string restrict_process(std::span<const char* const> roots, u64 asked, bool network) {
   Error error;
   const i64 way = check_machine(error) != 0 ? -1 : choose_interception(error);
-  if (way < 0 || check_32_bit_calls(error) != 0) {
-    refuse(kCannotRun, "cannot confine a program: ", error.what());
-  }
+  const i64 clock_size =
+      way < 0 || check_32_bit_calls(error) != 0 ? -1 : measure_clock_pages(error);
+  if (clock_size < 0) refuse(kCannotRun, "cannot confine a program: ", error.what());
   for (const char* root : roots.first(asked)) check_root(root);
   const bool dispatch = way == static_cast<i64>(Interception::dispatch);
   char state[64];
-  Writer(state) << (dispatch ? "dispatch," : "delegate,") << static_cast<i64>(measure_clock_pages())
-                << ',' << make_log();
+  Writer(state) << (dispatch ? "dispatch," : "delegate,") << clock_size << (network ? ",1:" : ",0:")
+                << make_log() << ",0";
   restrict_files(roots);
   drop_capabilities();
   if (dispatch) back_with_seccomp();
   return state;
 }
 
-// Puts a script's interpreter in its place, as the kernel does.
+// What the program inherits from the launchers and the program before it.
+struct Inherited {
+  char way[16];
+  u64 clock_size;
+  int network;
+  int log;
+  u64 ignored;
+};
+
+// Puts a script's interpreter in its place, as the kernel does. What is neither that nor an ELF
+// file is for the shell, as with execvp: only the first program gets here with one.
 void follow_scripts(std::string& path, std::vector<std::string>& arguments) {
-  constexpr int kMaxInterpreters = 4;
   if (arguments.empty()) arguments.emplace_back();
-  for (int depth = 0; depth < kMaxInterpreters; ++depth) {
-    char start[256] = {};
-    const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-    if (read(file.get(), start, sizeof start - 1) < 2 || std::memcmp(start, "#!", 2) != 0) return;
-    std::string_view line(start + 2, std::strcspn(start + 2, "\n"));
-    const auto trim = [&line] {
-      line.remove_prefix(std::min(line.find_first_not_of(" \t"), line.size()));
-      line = line.substr(0, line.find_last_not_of(" \t") + 1);
-    };
-    trim();
-    arguments[0] = path;
-    path = line.substr(0, line.find_first_of(" \t"));
-    line.remove_prefix(path.size());
-    trim();
-    if (!line.empty()) arguments.emplace(arguments.begin(), line);
-    arguments.insert(arguments.begin(), path);
-    if (access(path.c_str(), X_OK) != 0) {
-      refuse(errno == ENOENT ? kNotFound : kCannotRun, "cannot run the interpreter ", path.c_str(),
-             ": ", std::strerror(errno));
+  for (int scripts = 0;; ++scripts) {
+    const Descriptor file(open_to_run(path.c_str()));
+    const int error = file.get() < 0 ? -file.get() : (scripts > kMaxScripts ? ELOOP : 0);
+    if (error != 0) {
+      refuse(error == ENOENT ? kNotFound : kCannotRun,
+             scripts == 0 ? "cannot run " : "cannot run the interpreter ", path.c_str(), ": ",
+             std::strerror(error));
     }
+    FileStart start(file.get());
+    const char* interpreter = "/bin/sh";
+    const char* argument = "";
+    if (std::memcmp(start.header().e_ident, ELFMAG, SELFMAG) == 0) return;
+    if (!start.read_script_line(interpreter, argument) && scripts != 0) return;
+    arguments[0] = std::exchange(path, interpreter);
+    if (*argument != '\0') arguments.emplace(arguments.begin(), argument);
+    arguments.insert(arguments.begin(), path);
   }
 }
 
 // Returns its id, and where its heap starts.
-u64 make_domain(u64 heap_size, char*& heap) {
+u64 make_domain(const Inherited& inherited, u64 heap_size, char*& heap) {
   constexpr u64 kSmallest = u64{8} << 20;
   rlimit stack{};
   getrlimit(RLIMIT_STACK, &stack);
   const Options options{.parent_files = true,
+                        .network = inherited.network != 0,
                         .heap_size = heap_size + kSmallest,
                         .stack_size = std::clamp<u64>(stack.rlim_cur, kSmallest, u64{1} << 30)};
   Error error;
@@ -95,15 +106,16 @@ u64 make_domain(u64 heap_size, char*& heap) {
   domain.program = true;
   for (int number = 1; number < kSignals; ++number) {
     domain.actions[number].handler = the().host().actions[number].handler;
+    if ((inherited.ignored & signal_bit(number)) != 0) domain.actions[number].handler = kIgnore;
     the().signal_owner[number] = domain.key;
   }
   heap = pointer_to<char>(domain.home + inside::kHomeSize);
   return id;
 }
 
-[[noreturn]] void run(const std::string& path, const std::vector<std::string>& arguments,
-                      std::span<char*> variables) {
-  std::string texts = path + '\0';
+[[noreturn]] void run(const Inherited& inherited, const char* name, const std::string& path,
+                      const std::vector<std::string>& arguments, std::span<char*> variables) {
+  std::string texts = path + '\0' + name + '\0';
   Start start{nullptr, arguments.size(), 0, {}, {getuid(), geteuid(), getgid(), getegid()}};
   for (const std::string& argument : arguments) texts.append(argument).push_back('\0');
   for (const char* variable : variables) {
@@ -112,7 +124,7 @@ u64 make_domain(u64 heap_size, char*& heap) {
     ++start.variable_count;
   }
   sys(SYS_getrandom, start.random, sizeof start.random, 0);
-  const u64 id = make_domain(texts.size(), start.texts);
+  const u64 id = make_domain(inherited, texts.size(), start.texts);
   texts.copy(start.texts, texts.size());
   Error error;
   if (admit_thread(error) == 0) {
@@ -131,26 +143,36 @@ u64 make_domain(u64 heap_size, char*& heap) {
   const u64 asked = roots.size();
   roots.insert(roots.end(), std::begin(kSystemRoots), std::end(kSystemRoots));
   std::string state = words[1];
-  if (state == kFirst) state = restrict_process(roots, asked);
+  if (state == kFirst || state == kFirstWithNetwork) {
+    state = restrict_process(roots, asked, state == kFirstWithNetwork);
+  }
+  Inherited inherited{};
+  if (std::sscanf(state.c_str(), "%15[a-z],%lu,%d:%d,%lu", inherited.way, &inherited.clock_size,
+                  &inherited.network, &inherited.log, &inherited.ignored) != 5) {
+    refuse(kUsage, "this is a part of `privbox confine`. Run that instead");
+  }
+  state.resize(state.find(':'));
   launcher[1] = state.c_str();
+
+  char real[kMaxPath] = "";
+  const i64 log = require(sys(SYS_mmap, 0, kLogSize, kReadWrite, MAP_SHARED, inherited.log, 0),
+                          "mapping the log of denials");
+  const Policy policy{roots, launcher, real, inherited.clock_size,
+                      pointer_to<std::atomic<u64>>(log)};
+  setenv("PRIVBOX_INTERCEPT", inherited.way, 1);
+  Error error;
+  if (start(&policy, error) != 0) refuse(kCannotRun, "cannot confine a program: ", error.what());
 
   std::string path = end_of_roots[1];
   prctl(PR_SET_NAME, path.c_str() + path.rfind('/') + 1);
   std::vector<std::string> arguments(end_of_roots + 2, words.end());
-  follow_scripts(path, arguments);
-  char real[kMaxPath];
+  {
+    const Raised raised;
+    the().log_descriptor = inherited.log;
+    follow_scripts(path, arguments);
+  }
   real_path(Descriptor(locate(AT_FDCWD, path.c_str())).get(), real);
-
-  Policy policy{roots, launcher, real, 0, -1, nullptr};
-  char way[16] = {};
-  std::sscanf(state.c_str(), "%15[a-z],%lu,%d", way, &policy.clock_size, &policy.log_descriptor);
-  void* log = mmap(nullptr, kLogSize, kReadWrite, MAP_SHARED, policy.log_descriptor, 0);
-  if (log == MAP_FAILED) refuse(kCannotRun, "cannot confine a program: its log is gone");
-  policy.logged = static_cast<std::atomic<u64>*>(log);
-  setenv("PRIVBOX_INTERCEPT", way, 1);
-  Error error;
-  if (start(&policy, error) != 0) refuse(kCannotRun, "cannot confine a program: ", error.what());
-  run(path, arguments, variables);
+  run(inherited, end_of_roots[1], path, arguments, variables);
 }
 
 }  // namespace

@@ -8,7 +8,8 @@
 
 namespace privbox::cli::confine {
 
-// The texts lie in the domain's heap, one after the other: the path, the arguments, the variables.
+// The texts lie in the domain's heap, one after the other: the path to map, the path that exec was
+// given, the arguments, the variables.
 struct Start {
   char* texts;
   u64 argument_count;
@@ -30,6 +31,7 @@ inline i64 start_program(void* packet, void*) {
            strerrordesc_np(static_cast<int>(-error)));
   }
 
+  char* text = start.texts + std::strlen(start.texts) + 1;
   const u64 facts[][2] = {{AT_PHDR, program.headers},
                           {AT_PHENT, sizeof(Elf64_Phdr)},
                           {AT_PHNUM, program.header_count},
@@ -43,7 +45,7 @@ inline i64 start_program(void* packet, void*) {
                           {AT_EGID, start.ids[3]},
                           {AT_SECURE, 0},
                           {AT_RANDOM, address_of(start.random)},
-                          {AT_EXECFN, address_of(start.texts)},
+                          {AT_EXECFN, address_of(text)},
                           {AT_PLATFORM, address_of("x86_64")},
                           {AT_SYSINFO_EHDR, anchor.machine.vdso},
                           {AT_HWCAP, anchor.machine.features},
@@ -53,7 +55,6 @@ inline i64 start_program(void* packet, void*) {
   const u64 words = start.argument_count + start.variable_count + 3;
   auto* const stack = static_cast<u64*>(alloca(8 * words + sizeof facts));
   u64* next = stack;
-  char* text = start.texts;
   *next++ = start.argument_count;
   for (const u64 count : {start.argument_count, start.variable_count}) {
     for (u64 index = 0; index < count; ++index) {

@@ -51,6 +51,14 @@ inline constexpr int kUsage = 2;
 inline constexpr int kCannotRun = 126;
 inline constexpr int kNotFound = 127;
 
+// Passes on the result of a system call that worked.
+inline i64 require(i64 result, const char* step) {
+  if (result >= 0) return result;
+  refuse(kCannotRun, "cannot confine a program: ", step, ": ",
+         std::strerror(static_cast<int>(-result)),
+         result == -EMFILE ? ".\n  Raise the limit with ulimit -n" : "");
+}
+
 inline bool overlap(const char* one, const char* other) {
   return is_beneath(one, other) || is_beneath(other, one);
 }
@@ -63,6 +71,7 @@ inline void check_root(const char* root) {
   struct stat status {};
   if (stat(path, &status) != 0) refuse(kUsage, flag, path, ": ", std::strerror(errno));
   FILE* mounts = setmntent("/proc/self/mounts", "re");
+  if (mounts == nullptr && errno != ENOENT) require(-errno, "reading /proc/self/mounts");
   if (mounts == nullptr) refuse(kCannotRun, "cannot confine a program without /proc. Mount it");
   while (const mntent* mount = getmntent(mounts)) {
     const std::string_view type = mount->mnt_type;
@@ -110,7 +119,8 @@ struct [[gnu::packed]] Beneath {
 inline void allow(int ruleset, const char* path, u64 rights) {
   const Descriptor file(sys(SYS_open, path, O_PATH | O_CLOEXEC));
   struct stat status {};
-  if (sys(SYS_fstat, file.get(), &status) != 0) return;
+  if (file.get() == -ENOENT || file.get() == -ENOTDIR || file.get() == -EACCES) return;
+  require(sys(SYS_fstat, require(file.get(), path), &status), path);
   if (!S_ISDIR(status.st_mode)) rights &= kExecute | kWriteFile | kReadFile | kTruncate;
   const Beneath rule{rights, file.get()};
   if (const i64 error = sys(SYS_landlock_add_rule, ruleset, 1, &rule, 0)) {
@@ -121,13 +131,15 @@ inline void allow(int ruleset, const char* path, u64 rights) {
 
 inline void restrict_files(std::span<const char* const> roots) {
   using namespace landlock;
-  if (sys(SYS_landlock_create_ruleset, 0, 0, 1) < kVersion) {
+  const i64 version = sys(SYS_landlock_create_ruleset, 0, 0, 1);
+  if (version == -ENOSYS || version == -EOPNOTSUPP || require(version, "Landlock") < kVersion) {
     refuse(kCannotRun,
            "cannot confine a program: the kernel has no Landlock, or an older one than 6.12's.\n"
            "  Add landlock to the kernel's lsm= parameter");
   }
   const u64 handled[] = {kAll, 0, kScopes};
-  const Descriptor ruleset(sys(SYS_landlock_create_ruleset, handled, sizeof handled, 0));
+  const Descriptor ruleset(
+      require(sys(SYS_landlock_create_ruleset, handled, sizeof handled, 0), "Landlock"));
   for (const char* root : roots) {
     allow(ruleset.get(), root + 1,
           root[0] == 'w' ? kAll & ~kMakeDevices & ~kExecute : kReadFile | kReadDirectory);
@@ -136,10 +148,10 @@ inline void restrict_files(std::span<const char* const> roots) {
   allow(ruleset.get(), "/proc/self/exe", kExecute | kReadFile);
   allow(ruleset.get(), inside::kLoader, kExecute | kReadFile);
   sys(SYS_prctl, PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
-  if (const i64 error = sys(SYS_landlock_restrict_self, ruleset.get(), 0)) {
-    refuse(kCannotRun,
-           "cannot confine a program: Landlock: ", std::strerror(static_cast<int>(-error)));
-  }
+  const i64 result = sys(SYS_landlock_restrict_self, ruleset.get(), 0);
+  if (result == -E2BIG)
+    refuse(kCannotRun, "cannot confine a program: it is in 16 Landlock sandboxes already");
+  require(result, "Landlock");
 }
 
 // Root keeps what a server needs to own its files, take its port and become another user.
@@ -151,7 +163,7 @@ inline void drop_capabilities() {
   sys(SYS_capget, &header, sets);
   sets[0] = {sets[0].effective & kKept, sets[0].permitted & kKept, 0};
   sets[1] = {};
-  if (sys(SYS_capset, &header, sets) != 0) refuse(kCannotRun, "cannot drop capabilities");
+  require(sys(SYS_capset, &header, sets), "dropping capabilities");
 }
 
 // Syscall User Dispatch hangs on one byte and ends at exec. Behind it, seccomp refuses for good
@@ -183,9 +195,11 @@ inline void back_with_seccomp() {
   add(BPF_RET, SECCOMP_RET_ALLOW);
   add(BPF_RET, kDeny);
   const sock_fprog program{size, code};
-  if (sys(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &program) != 0) {
+  const i64 result = sys(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &program);
+  if (result == -ENOSYS || result == -EINVAL) {
     refuse(kCannotRun, "cannot confine a program: the kernel has no seccomp filters");
   }
+  require(result, "installing a seccomp filter");
 }
 
 }  // namespace privbox::cli::confine

@@ -13,6 +13,7 @@ struct Functions {
   void* (*dlsym)(void*, const char*);
   char* (*dlerror)();
   int (*pthread_create)(u64*, const void*, void* (*)(void*), void*);
+  int (*pthread_detach)(u64);
   void* (*uselocale)(i64);
   const i64* rseq_offset;
 };

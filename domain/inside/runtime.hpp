@@ -29,7 +29,8 @@ inline void write_fs(u64 base) { asm volatile("wrfsbase %0" : : "r"(base) : "mem
 struct Program {
   static constexpr u64 kImports = sizeof(Functions) / 8;
   static constexpr char kNames[] =
-      "\0libc.so.6\0dlopen\0dlsym\0dlerror\0pthread_create\0uselocale\0__rseq_offset";
+      "\0libc.so.6\0dlopen\0dlsym\0dlerror\0pthread_create\0pthread_detach\0uselocale\0__rseq_"
+      "offset";
 
   Elf64_Phdr headers[6];
   Elf64_Dyn dynamic[10];
@@ -126,6 +127,7 @@ inline i64 boot(Home& home, const Machine& machine) {
 }
 
 // Makes the calling thread one of the C library's, by a pthread_create that starts nothing.
+// The monitor starts it when the calling thread is gone.
 inline void join_runtime(Home& home) {
   constexpr i64 kGlobalLocale = -1;
   if (home.first_thread.load(std::memory_order_acquire) == 0) return;
@@ -137,9 +139,11 @@ inline void join_runtime(Home& home) {
   write_fs(home.first_thread);
   const Request skip{.a = 1};
   gate(Op::skip_clone, &skip);
-  const int error = home.libc.pthread_create(&thread, nullptr, nullptr, nullptr);
+  const int error = home.libc.pthread_create(
+      &thread, nullptr, [](void* none) { return none; }, nullptr);
   write_fs(error == 0 ? thread : own);
   if (error != 0) __builtin_trap();
+  home.libc.pthread_detach(thread);
   // What the thread's own start would have done.
   home.libc.uselocale(kGlobalLocale);
   pointer_to<struct rseq>(thread + *home.libc.rseq_offset)->cpu_id =

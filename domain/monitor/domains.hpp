@@ -136,7 +136,7 @@ inline i64 create_domain(Domain& parent, const Options& options, Error& error) {
   domain.standard_streams = options.standard_streams;
   domain.files = files;
   domain.ownable = signals_of(options);
-  domain.deferred = 0;
+  domain.deferred.set = 0;
   domain.folder = static_cast<int>(folder.release());
   domain.home = home;
   domain.heap_size = heap_size;
@@ -165,13 +165,18 @@ inline bool make_seat(const Domain& domain, Seat& seat) {
   const Locked locked(big_lock());
   const u64 stack = regions::map_fixed(domain.key, domain.stack_size + tls_size + kPage, kGuard);
   if (stack == 0) return false;
-  seat = {stack + domain.stack_size, stack + domain.stack_size + tls_size};
+  seat.stack_top = stack + domain.stack_size;
+  return true;
+}
+
+inline void renew_variables(const Domain& domain, Seat& seat) {
+  seat.fs = seat.stack_top + round_up(the().tls_size, kPage);
+  std::memset(pointer_to<void>(seat.fs), 0, kPage);
   std::memcpy(pointer_to<void>(seat.fs - the().tls_size), pointer_to<void>(the().tls_image),
               the().tls_size);
   u64* control = pointer_to<u64>(seat.fs);
   control[0] = control[2] = seat.fs;
   control[5] = domain.canary;
-  return true;
 }
 
 // From now on nothing runs in it or below it. Returns their keys.

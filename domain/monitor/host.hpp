@@ -38,6 +38,7 @@ inline i64 admit_thread(Error& error) {
     return fail(error, Cause::unsupported, "this thread cannot use domains here (",
                 strerrordesc_np(static_cast<int>(-refusal)), ")");
   }
+  own_stack.ss_flags = 0;
   leave_restartable_sequences();
   thread->tid = static_cast<i32>(sys(SYS_gettid));
   thread->base.domain = &the().host();
@@ -112,6 +113,8 @@ inline i64 host_signal_stack(const stack_t* wanted, stack_t* old) {
   stack_t& own = host_thread->alternate[0];
   const stack_t before = described(own, address_of(&wanted));
   const i64 result = wanted != nullptr ? set_alternate(own, *wanted, address_of(&wanted)) : 0;
+  // The host's handlers return through the kernel, so nothing could arm the stack again.
+  own.ss_flags = 0;
   if (result == 0 && old != nullptr) *old = before;
   return result;
 }

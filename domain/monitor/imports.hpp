@@ -3,41 +3,46 @@
 // The monitor makes that one jump for it. A program linked with -z now never needs this.
 #pragma once
 
-#include "../../jit/discover/imports.hpp"
 #include "access.hpp"
+#include "symbols.hpp"
 
 namespace privbox::monitor {
 
-// The function that belongs in a slot of a PLT, or 0 if `slot` is none.
-inline u64 import_at(u64 ip, u64 slot) {
-  const jit::Object object = jit::Object::at(ip);
-  if (object.map == nullptr) return 0;
-  u64 table = 0;
-  for (const Elf64_Dyn* entry = object.map->l_ld; entry->d_tag != DT_NULL; ++entry) {
-    if (entry->d_tag == DT_PLTGOT) table = entry->d_un.d_ptr;
-  }
-  // Slots and relocations are in the same order, after three reserved slots.
-  const u64 index = (slot - table) / 8 - 3;
-  if (index >= u64{1} << 31) return 0;
-  const std::string_view name = jit::DynamicSection(*object.map).import_name(index, slot);
-  if (name.empty()) return 0;
-  if (jit::Object::at(peek<u64>(slot)).map != object.map) return peek<u64>(slot);
+// The first definition is the loader's choice for the program. A library may have a scope of its
+// own, so it gets none where that could matter.
+inline u64 definition_for(const link_map& importer, u64 index) {
+  const Symbols imports(importer);
+  const std::string_view version = imports.version(index);
+  const link_map* vdso = object_at(anchor.machine.vdso);
+  u64 function = 0;
   for (const link_map* map = _r_debug.r_map; map != nullptr; map = map->l_next) {
-    const bool is_vdso = map->l_name[0] == 'l';
-    const u64 function = is_vdso ? 0 : jit::DynamicSection(*map).function(name);
-    if (function != 0) return function;
+    const Elf64_Sym* symbol =
+        map != vdso ? Symbols(*map).find(imports.name(index), version) : nullptr;
+    if (symbol == nullptr) continue;
+    if (function != 0) return 0;
+    function = Symbols(*map).address(*symbol);
+    if (&importer == _r_debug.r_map || map == _r_debug.r_map || !version.empty()) break;
   }
-  return 0;
+  return function;
+}
+
+// The function that belongs in a slot of a PLT, or 0 if `slot` is none. Only the loader fills it.
+inline u64 import_at(u64 ip, u64 slot) {
+  const link_map* map = object_at(ip);
+  const Elf64_Rela* import = map != nullptr ? Symbols(*map).import_for(slot) : nullptr;
+  if (import == nullptr) return 0;
+  const u64 type = ELF64_R_TYPE(import->r_info);
+  if (type == R_X86_64_IRELATIVE) return peek<u64>(slot);
+  if (type != R_X86_64_JUMP_SLOT) return 0;
+  const bool bound = object_at(peek<u64>(slot)) != map;
+  return bound ? peek<u64>(slot) : definition_for(*map, ELF64_R_SYM(import->r_info));
 }
 
 // Runs in the host, under the loader's lock.
 inline i64 find_import(void* packet, void*) {
   const auto look = [](dl_phdr_info*, size_t, void* data) {
     auto* words = static_cast<u64*>(data);
-    const u64 function = import_at(words[0], words[1]);
-    words[0] = function;
-    // As the lazy binder would, so that the next look is short.
-    if (function != 0) *pointer_to<u64>(words[1]) = function;
+    words[0] = import_at(words[0], words[1]);
     return 1;
   };
   dl_iterate_phdr(look, packet);

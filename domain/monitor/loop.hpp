@@ -16,6 +16,7 @@ inline Event resume(Thread& thread, Frame& frame) {
   take_rights(thread, domain);
   if (thread.armed != the().edition && intercept(thread) != 0) give_up("it cannot intercept");
   if (thread.pending != 0) return Event::signal;
+  if (thread.mask_after_wait) thread.mask = *std::exchange(thread.mask_after_wait, std::nullopt);
   set_real_mask(thread, domain.is_host() ? thread.mask : thread.mask & ~kTraps);
   const u64* regs = frame.context.regs;
   const u64 through_stack = regs[REG_RCX] != regs[REG_RIP] ? kRedZone + 8 : 0;
@@ -53,6 +54,15 @@ inline void on_request(Thread& thread, Frame& frame) {
   if (result == kRestart) regs[REG_RIP] = regs[REG_RCX] = address_of(label::start);
 }
 
+// Whether the signal that has just ended a call is one that the caller will not see.
+inline bool is_needless_interruption(const Thread& thread, Domain& domain) {
+  if (thread.pending == 0) return false;
+  if (!domain.program) return is_kick(thread.signal) && domain.deferred.set == 0;
+  if ((waiting_for(thread, domain) & ~thread.mask) != 0) return false;
+  return is_kick(thread.signal) || must_park(thread, domain, thread.signal) ||
+         actions_of(&thread, domain)[thread.signal.si_signo].handler == kIgnore;
+}
+
 inline void on_system_call(Thread& thread, Frame& frame) {
   u64* regs = frame.context.regs;
   Call call{
@@ -64,9 +74,7 @@ inline void on_system_call(Thread& thread, Frame& frame) {
   if (call.number == SYS_rt_sigreturn) return sigreturn(call);
   const i64 result = call.number < kCalls ? pass_on({call, frame.domain, 0}) : -ENOSYS;
   call.thaw();
-  const bool only_kicked = result == -EINTR && thread.pending != 0 && is_kick(thread.signal) &&
-                           frame.domain->deferred == 0;
-  if (result == kRestart || only_kicked) {
+  if (result == kRestart || (result == -EINTR && is_needless_interruption(thread, *frame.domain))) {
     regs[REG_RIP] -= 2;
   } else {
     regs[REG_RAX] = result;
@@ -109,8 +117,8 @@ inline void serve(Thread& thread, Frame& frame) {
     // A thread gets its way into a vault in the host, so here is soon enough to look.
     if (frame.domain->dead || (frame.domain->is_library() && has_vault())) {
       frame.finish(Frame::End::dead, 0);
-    } else if ((frame.domain->deferred & ~thread.mask) != 0) {
-      deliver_deferred(thread, *frame.domain);
+    } else if ((waiting_for(thread, *frame.domain) & ~thread.mask) != 0) {
+      deliver_deferred(thread, frame);
     } else {
       handle(thread, frame, resume(thread, frame));
     }
@@ -125,8 +133,26 @@ inline void serve_host(Thread* thread, Event event) {
   }
 }
 
+// Lets the thread whose variables a seat had borrowed run at last. It only ends, and so the
+// domain's C library destroys and frees them.
+inline void return_borrowed(Thread& thread, const Frame& caller, Seat::Borrowed borrowed) {
+  Frame frame(*caller.domain, caller.id);
+  frame.own_thread = true;
+  frame.clear_tid = borrowed.clear_tid;
+  frame.context.fs = borrowed.fs;
+  frame.context.regs[REG_RSP] = borrowed.sp;
+  frame.context.regs[REG_RIP] = frame.context.regs[REG_RCX] = borrowed.ip;
+  frame.context.regs[REG_EFL] = 0x202;
+  reset_vectors(frame.context);
+  const u64 mask = thread.mask;
+  serve(thread, frame);
+  announce_exit(thread, frame);
+  thread.mask = mask;
+  if (frame.has_failed()) end_domain(*frame.domain, frame.id);
+}
+
 // Below what the domain already has on this thread's stack, or else at the top of its seat.
-inline bool place(const Thread& thread, Frame& frame, Seat*& seat) {
+inline bool place(Thread& thread, Frame& frame, Seat*& seat) {
   Context& context = frame.context;
   for (const Frame* outer = thread.frame; outer != nullptr; outer = outer->outer) {
     if (outer->domain != frame.domain) continue;
@@ -138,6 +164,11 @@ inline bool place(const Thread& thread, Frame& frame, Seat*& seat) {
   if (frame.domain->is_host()) return false;
   seat = &frame.domain->seats[thread.index];
   if (seat->stack_top == 0 && !make_seat(*frame.domain, *seat)) return false;
+  if (seat->holder != thread.serial) {
+    if (seat->borrowed.ip != 0) return_borrowed(thread, frame, std::exchange(seat->borrowed, {}));
+    renew_variables(*frame.domain, *seat);
+    seat->holder = thread.serial;
+  }
   context.regs[REG_RSP] = seat->stack_top;
   context.fs = seat->fs;
   return true;

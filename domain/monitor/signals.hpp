@@ -6,23 +6,25 @@
 
 #include <linux/audit.h>
 
-#include "access.hpp"
+#include "parked.hpp"
 
 namespace privbox::monitor {
 
 inline constexpr u64 kDefault = 0;
 inline constexpr u64 kIgnore = 1;
 inline constexpr u64 kHasRestorer = 0x04000000;
-inline constexpr int kUserDispatch = 2;  // si_code
+inline constexpr u64 kExposeTagBits = 0x800;
+inline constexpr u64 kKnownFlags = SA_NOCLDSTOP | SA_NOCLDWAIT | SA_SIGINFO | SA_ONSTACK |
+                                   SA_RESTART | SA_NODEFER | SA_RESETHAND | kExposeTagBits |
+                                   kHasRestorer;
+inline constexpr int kAutoDisarm = INT32_MIN;  // SS_AUTODISARM
+inline constexpr int kUserDispatch = 2;        // si_code
 inline constexpr u64 kUserCode = 0x33;
 inline constexpr u64 kUserData = 0x2b;
 inline constexpr u64 kPkruState = u64{1} << 9;
+inline constexpr u64 kDescription = Context::kHeader - sizeof(_fpx_sw_bytes);
 inline constexpr u64 kRedZone = 128;
 inline constexpr u64 kUnblockable = signal_bit(SIGKILL) | signal_bit(SIGSTOP);
-
-// Wakes a thread so that it looks at its domain again.
-inline constexpr int kKickSignal = SIGFPE;
-inline constexpr int kKickMark = 0x70627864;
 
 // As the kernel lays it out. glibc's ucontext_t goes on for longer.
 struct SignalFrame {
@@ -39,21 +41,6 @@ inline u64& mask_of(ucontext_t& frame) { return frame.uc_sigmask.__val[0]; }
 inline bool is_trap_signal(int number) { return (signal_bit(number) & kTraps) != 0; }
 inline bool is_trap(const siginfo_t& info) {
   return is_trap_signal(info.si_signo) && info.si_code > 0;
-}
-inline bool is_kick(const siginfo_t& info) {
-  return info.si_signo == kKickSignal && info.si_code == SI_QUEUE && info.si_errno == kKickMark;
-}
-
-inline i64 send_to_thread(i64 tid, const siginfo_t& info) {
-  return sys(SYS_rt_tgsigqueueinfo, sys(SYS_getpid), tid, info.si_signo, &info);
-}
-
-inline i64 kick(i64 tid, int number = kKickSignal) {
-  siginfo_t info{};
-  info.si_signo = number;
-  info.si_code = SI_QUEUE;
-  info.si_errno = kKickMark;
-  return send_to_thread(tid, info);
 }
 
 [[noreturn]] inline void die_by(int number) {
@@ -76,7 +63,9 @@ inline i64 tell_kernel(int number, const Action& action) {
   const bool of_library = the().domains[the().signal_owner[number]].is_library();
   Action real{action.handler,
               action.flags & (of_library ? SA_RESTART : SA_NOCLDSTOP | SA_NOCLDWAIT | SA_RESTART)};
-  if (is_trap_signal(number)) real.flags = 0;
+  if (is_trap_signal(number) && the().policy == nullptr) real.flags = 0;
+  if (is_trap_signal(number) && the().policy != nullptr && action.handler <= kIgnore)
+    real.flags = SA_RESTART;
   const bool could_end_host =
       number == SIGPIPE && action.handler == kDefault && the().policy == nullptr;
   if (action.handler > kIgnore || is_trap_signal(number) || of_library || could_end_host) {
@@ -100,7 +89,9 @@ inline i64 set_action(const Thread* thread, Domain& domain, int number, const Ac
   if (!stays_private && !domain.rules(owner.key) && owner.actions[number].handler != kDefault) {
     return -EBUSY;
   }
-  own = *action;
+  own = {action->handler, action->flags & kKnownFlags, action->restorer,
+         action->mask & ~kUnblockable};
+  if (domain.program && own.handler == kIgnore) discard_parked(*thread, domain, number);
   if (stays_private) return 0;
   the().signal_owner[number] = domain.key;
   return tell_kernel(number, own);
@@ -151,6 +142,8 @@ inline void hold(Thread& thread, const siginfo_t& info, u64 mask) {
   if (thread.pending != 0) {
     // The first is delivered with this one blocked. A trap's number cannot be blocked.
     if (!is_trap_signal(info.si_signo)) send_to_thread(sys(SYS_gettid), info);
+    if (is_trap_signal(info.si_signo) && the().policy != nullptr && !is_kick(info))
+      thread.parked.add(info);
     return;
   }
   thread.signal = info;
@@ -187,6 +180,8 @@ inline void interrupt_monitor(Thread& thread, ucontext_t& frame, const siginfo_t
 }
 
 inline bool on_signal(Thread* thread, ucontext_t* frame, siginfo_t* info, u64 fs) {
+  thread->state_size =
+      peek<_fpx_sw_bytes>(address_of(frame->uc_mcontext.fpregs) + kDescription).xstate_size;
   if (thread->phase != kOutside) {
     interrupt_monitor(*thread, *frame, *info);
     return false;
@@ -230,8 +225,12 @@ inline bool on_signal(Thread* thread, ucontext_t* frame, siginfo_t* info, u64 fs
   return true;
 }
 
-inline bool is_on(const stack_t& stack, u64 sp) {
+inline bool holds(const stack_t& stack, u64 sp) {
   return sp - address_of(stack.ss_sp) - 1 < stack.ss_size;
+}
+
+inline bool is_on(const stack_t& stack, u64 sp) {
+  return (stack.ss_flags & kAutoDisarm) == 0 && holds(stack, sp);
 }
 
 inline stack_t real_signal_stack(const Thread& thread) {
@@ -239,44 +238,54 @@ inline stack_t real_signal_stack(const Thread& thread) {
 }
 
 inline stack_t described(stack_t stack, u64 sp) {
-  stack.ss_flags = is_on(stack, sp) ? SS_ONSTACK : 0;
-  if (stack.ss_size == 0) stack.ss_flags = SS_DISABLE;
+  if (is_on(stack, sp)) stack.ss_flags |= SS_ONSTACK;
+  if (stack.ss_size == 0) stack.ss_flags |= SS_DISABLE;
   return stack;
 }
 
 inline i64 set_alternate(stack_t& own, const stack_t& wanted, u64 sp) {
   if (is_on(own, sp)) return -EPERM;
-  const bool disable = (wanted.ss_flags & SS_DISABLE) != 0;
-  if (!disable && wanted.ss_size < 2048) return -ENOMEM;
-  own = disable ? stack_t{} : stack_t{wanted.ss_sp, 0, wanted.ss_size};
+  const int mode = wanted.ss_flags & ~kAutoDisarm;
+  if (mode != 0 && mode != SS_ONSTACK && mode != SS_DISABLE) return -EINVAL;
+  if (mode != SS_DISABLE && wanted.ss_size < 2048) return -ENOMEM;
+  own = mode == SS_DISABLE ? stack_t{} : wanted;
+  own.ss_flags = wanted.ss_flags & kAutoDisarm;
   return 0;
+}
+
+// The kernel restores only the legacy registers unless the trailer lies where it puts its own, and
+// it keeps room after PKRU for state that the monitor never saves.
+inline bool push_vectors(Thread& thread, Frame& frame, u64 to, u32 size) {
+  u8* vectors = frame.context.vectors;
+  const u32 magic = FP_XSTATE_MAGIC2;
+  const _fpx_sw_bytes description{
+      FP_XSTATE_MAGIC1, size + 4, anchor.vector_mask | kPkruState, size, {}};
+  put_rights(vectors, frame.domain->rights);
+  std::memcpy(vectors + kDescription, &description, sizeof description);
+  const bool pushed = copy_out(thread, *frame.domain, to, vectors, the().pkru_offset + 8) &&
+                      copy_out(thread, *frame.domain, to + size, &magic, sizeof magic);
+  tidy_vectors(frame.context);
+  return pushed;
 }
 
 // Starts a handler as the kernel would. The host returns from it with the kernel's sigreturn.
 inline bool push_frame(Thread& thread, Frame& frame, const Action& action, const siginfo_t& info) {
   Context& context = frame.context;
   const Domain& domain = *frame.domain;
-  const stack_t& alternate = thread.alternate[domain.key];
+  stack_t& alternate = thread.alternate[domain.key];
   u64 sp = context.regs[REG_RSP] - kRedZone;
-  if ((action.flags & SA_ONSTACK) != 0 && alternate.ss_size != 0 && !is_on(alternate, sp)) {
-    sp = address_of(alternate.ss_sp) + alternate.ss_size;
-  }
-  const u32 state_size = the().pkru_offset + 8;
-  const u32 magic = FP_XSTATE_MAGIC2;
-  const _fpx_sw_bytes description{
-      FP_XSTATE_MAGIC1, state_size + 4, anchor.vector_mask | kPkruState, state_size, {}};
-  put_rights(context.vectors, domain.rights);
-  std::memcpy(context.vectors + Context::kHeader - sizeof description, &description,
-              sizeof description);
-  std::memcpy(context.vectors + state_size, &magic, sizeof magic);
+  const bool switches =
+      (action.flags & SA_ONSTACK) != 0 && alternate.ss_size != 0 && !is_on(alternate, sp);
+  if (switches) sp = address_of(alternate.ss_sp) + alternate.ss_size;
+  const u32 state_size = std::max(thread.state_size, the().pkru_offset + 8);
   const u64 vectors = (sp - state_size - 4) & ~u64{63};
   sp = ((vectors - sizeof(SignalFrame)) & ~u64{15}) - 8;
+  if ((switches || is_on(alternate, context.regs[REG_RSP])) && !holds(alternate, sp)) return false;
 
   SignalFrame out{};
   out.restorer = action.restorer;
   out.flags = 7;  // UC_FP_XSTATE, UC_SIGCONTEXT_SS, UC_STRICT_RESTORE_SS
-  const stack_t shown =
-      domain.is_host() ? real_signal_stack(thread) : described(alternate, context.regs[REG_RSP]);
+  const stack_t shown = domain.is_host() ? real_signal_stack(thread) : described(alternate, 0);
   out.stack.ss_sp = shown.ss_sp;
   out.stack.ss_flags = shown.ss_flags;
   out.stack.ss_size = shown.ss_size;
@@ -288,10 +297,13 @@ inline bool push_frame(Thread& thread, Frame& frame, const Action& action, const
     out.machine.gregs[REG_CR2] = static_cast<greg_t>(thread.trap_details[2]);
   }
   out.machine.fpregs = pointer_to<_libc_fpstate>(vectors);
-  out.mask = thread.mask;
+  out.mask = thread.mask_after_wait.value_or(thread.mask);
   out.info = info;
-  const bool pushed = copy_out(thread, domain, vectors, context.vectors, state_size + 4) &&
-                      copy_out(thread, domain, sp, &out, sizeof out);
+  if (!push_vectors(thread, frame, vectors, state_size) ||
+      !copy_out(thread, domain, sp, &out, sizeof out))
+    return false;
+  thread.mask_after_wait.reset();
+  if ((alternate.ss_flags & kAutoDisarm) != 0) alternate = {};
   reset_vectors(context);
   context.regs[REG_RDI] = info.si_signo;
   context.regs[REG_RSI] = sp + offsetof(SignalFrame, info);
@@ -301,7 +313,7 @@ inline bool push_frame(Thread& thread, Frame& frame, const Action& action, const
   context.regs[REG_RIP] = context.regs[REG_RCX] = action.handler;
   context.regs[REG_EFL] = 0x202;
   thread.mask = handler_mask(thread.mask, action, info.si_signo);
-  return pushed;
+  return true;
 }
 
 inline bool owns_signal(const Domain& domain, int number) {
@@ -327,9 +339,11 @@ inline void pop_frame(Thread& thread, Frame& frame) {
                     the().pkru_offset);
   }
   if (!sound) return frame.finish(Frame::End::fault, SIGSEGV);
+  if (in.machine.fpregs == nullptr) reset_vectors(context);
   tidy_vectors(context);
   std::copy_n(in.machine.gregs, std::size(context.regs), context.regs);
   thread.mask = allowed_mask(*frame.domain, in.mask, thread.mask);
+  set_alternate(thread.alternate[frame.domain->key], in.stack, context.regs[REG_RSP]);
 }
 
 // Runs where the handler lives. The registers are another domain's, so it gets none.
@@ -349,12 +363,20 @@ inline void end_domain(Domain& domain, u64 id);
 // waits for a thread that is in its domain.
 inline void defer(Domain& owner, const siginfo_t& info) {
   const Locked locked(big_lock());
-  owner.deferred_info[info.si_signo] = info;
-  owner.deferred |= signal_bit(info.si_signo);
+  owner.deferred.add(info);
   for_each_thread([&owner](const Thread& thread) {
     const bool in_host = (thread.view->rights & no_access(0)) == 0;
     if ((thread.inside >> owner.key & 1) != 0 && !in_host) kick(thread.tid);
   });
+}
+
+inline void deliver_trap(Thread& thread, Frame& frame, const siginfo_t& info) {
+  const Action action = take_action(&thread, *frame.domain, info.si_signo);
+  const bool blocked = (thread.mask & signal_bit(info.si_signo)) != 0;
+  if (action.handler > kIgnore && !blocked && push_frame(thread, frame, action, info)) return;
+  if (frame.domain->is_host()) die_by(info.si_signo);
+  frame.finish(Frame::End::fault, info.si_signo);
+  frame.fault_address = address_of(info.si_addr);
 }
 
 // In place, if `frame` is the owner's.
@@ -371,8 +393,10 @@ inline void deliver(Thread& thread, Frame* frame, Domain& owner, siginfo_t info)
   }
   if (frame != nullptr && frame->domain == &owner) {
     if (push_frame(thread, *frame, action, info)) return;
-    if (owner.is_host()) die_by(SIGSEGV);
-    return frame->finish(Frame::End::fault, SIGSEGV);
+    siginfo_t no_room{};
+    no_room.si_signo = SIGSEGV;
+    no_room.si_code = SI_KERNEL;
+    return deliver_trap(thread, *frame, no_room);
   }
   const u64 mask = thread.mask;
   thread.mask = handler_mask(mask, action, number);
@@ -389,28 +413,16 @@ inline void deliver_pending(Thread& thread, Frame& frame) {
   if (is_kick(info)) return;
   Domain& owner = the().domains[the().signal_owner[info.si_signo]];
   if (owner.is_library() && !owner.rules(frame.domain->key)) return defer(owner, info);
+  if (must_park(thread, owner, info)) return park(thread, owner, info);
   deliver(thread, &frame, owner, info);
 }
 
-inline void deliver_deferred(Thread& thread, Domain& owner) {
+inline void deliver_deferred(Thread& thread, Frame& frame) {
+  Domain& owner = *frame.domain;
   siginfo_t info;
-  {
-    const Locked locked(big_lock());
-    const u64 due = owner.deferred & ~thread.mask;
-    if (due == 0) return;
-    info = owner.deferred_info[__builtin_ctzll(due) + 1];
-    owner.deferred &= ~signal_bit(info.si_signo);
-  }
-  deliver(thread, nullptr, owner, info);
-}
-
-inline void deliver_trap(Thread& thread, Frame& frame, const siginfo_t& info) {
-  const Action action = take_action(&thread, *frame.domain, info.si_signo);
-  const bool blocked = (thread.mask & signal_bit(info.si_signo)) != 0;
-  if (action.handler > kIgnore && !blocked && push_frame(thread, frame, action, info)) return;
-  if (frame.domain->is_host()) die_by(info.si_signo);
-  frame.finish(Frame::End::fault, info.si_signo);
-  frame.fault_address = address_of(info.si_addr);
+  if (!take_waiting(thread, owner, ~thread.mask, info)) return;
+  if (owner.program) set_real_mask(thread, ~kTraps);
+  deliver(thread, owner.program ? &frame : nullptr, owner, info);
 }
 
 }  // namespace privbox::monitor

@@ -51,6 +51,13 @@ inline i64 check_32_bit_calls(Error& error) {
   if (result > 0) sys(SYS_wait4, result, 0, __WCLONE, 0);
   sys(SYS_rt_sigprocmask, SIG_SETMASK, &mask, 0, sizeof mask);
   if (answer > 0) return 0;
+  if (result < 0) {
+    return fail(error,
+                result == -EAGAIN || result == -ENOMEM ? Cause::out_of_memory : Cause::unsupported,
+                "the monitor cannot start a process to try the kernel with: ",
+                strerrordesc_np(static_cast<int>(-result)),
+                result == -EAGAIN ? ". Raise the limit with ulimit -u" : "");
+  }
   return unsupported(error,
                      "domains need the kernel's 32-bit system calls. Boot with ia32_emulation=1");
 }
@@ -259,7 +266,9 @@ inline i64 take_over(const Policy* policy, Error& error) {
     if (result == 0) publish_constants();
   });
   if (result != 0) return result;
-  const u64 clock_size = policy != nullptr ? policy->clock_size : measure_clock_pages();
+  const i64 clock_size =
+      policy != nullptr ? static_cast<i64>(policy->clock_size) : measure_clock_pages(error);
+  if (clock_size < 0) return -1;
   tag(anchor.machine.vdso - clock_size, clock_size, PROT_READ, the().public_key);
   tag(address_of(&jit::hidden_functions), kPage, kReadWrite, the().public_key);
   tag(address_of(&anchor), sizeof anchor, kReadWrite, the().public_key);

@@ -12,6 +12,7 @@
 
 #include <csignal>
 #include <cstddef>
+#include <optional>
 
 #include "../../kernel/abi/privbox_delegate.h"
 #include "../base.hpp"
@@ -65,10 +66,39 @@ struct Filter {
   u64 object;
 };
 
-// A thread's place in a domain. The next thread in the same slot inherits it.
+// A thread's place in a domain. The next thread in the same slot inherits only the stack.
 struct Seat {
+  // The thread of the domain's C library whose variables the seat has. It has never run.
+  struct Borrowed {
+    u64 ip, sp, fs, clear_tid;
+  };
+
   u64 stack_top;
   u64 fs;
+  u64 holder;  // a Thread's serial
+  Borrowed borrowed;
+};
+
+// Signals that wait in the monitor, one of each number.
+template <int kCount>
+struct Waiting {
+  std::atomic<u64> set;
+  siginfo_t info[kCount];
+
+  void add(const siginfo_t& signal) {
+    const u64 bit = u64{1} << (signal.si_signo - 1);
+    if ((set & bit) == 0) info[signal.si_signo] = signal;
+    set |= bit;
+  }
+
+  // Takes the lowest of those `wanted`, if there is one.
+  bool take(u64 wanted, siginfo_t& signal) {
+    const u64 due = set & wanted;
+    if (due == 0) return false;
+    signal = info[__builtin_ctzll(due) + 1];
+    set &= ~(due & -due);
+    return true;
+  }
 };
 
 enum class Files : u8 { none, folder, all };
@@ -95,9 +125,8 @@ struct Domain {
   std::atomic<u32> filter_count;
   Filter filters[kMaxFilters];
   Action actions[kSignals];
-  u64 ownable;                // the signals that it may take
-  std::atomic<u64> deferred;  // those that came while other code ran
-  siginfo_t deferred_info[kSignals];
+  u64 ownable;                 // the signals that it may take
+  Waiting<kSignals> deferred;  // those that came while other code ran, or that a program blocks
 
   bool is_library() const { return key != 0 && !program; }
   bool is_host() const { return key == 0; }
@@ -162,16 +191,22 @@ struct Thread {
   u64 scratch;
 
   u32 index;
+  u64 serial;
   std::atomic<i32> tid;     // 0 once the slot is free
   std::atomic<u32> inside;  // a bit for the key of each domain that it has a frame in
   Frame* frame;
-  std::atomic<u64> armed;    // the edition of the wanted calls that the kernel has
-  u64 mask;                  // the signals that the running code believes blocked
-  volatile u64 real_mask;    // those that are, or kUnknownMask
-  volatile u64 mask_before;  // those that were when `signal` arrived
-  u64 frozen;                // bytes in use
+  std::atomic<u64> armed;              // the edition of the wanted calls that the kernel has
+  u64 mask;                            // the signals that the running code believes blocked
+  volatile u64 real_mask;              // those that are, or kUnknownMask
+  volatile u64 mask_before;            // those that were when `signal` arrived
+  std::optional<u64> mask_after_wait;  // while `mask` is that of a sigsuspend or the like
+  std::atomic<u64> awaited;            // by sigtimedwait
+  u32 state_size;                      // of the XSAVE area in the kernel's last frame
+  u64 frozen;                          // bytes in use
   std::atomic<int> held_descriptor;
-  Action* vfork_actions;  // such a child shares all memory, but not its handlers
+  Action* vfork_actions;       // such a child shares all memory, but not its handlers
+  int vfork_log;               // nor its descriptors
+  Waiting<SIGSYS + 1> parked;  // see parked.hpp
   siginfo_t signal;
   siginfo_t trap;
   u64 trap_details[3];       // REG_ERR, REG_TRAPNO, REG_CR2
@@ -233,6 +268,7 @@ struct Monitor {
   u64 stack_top;
   u64 next_fixed;  // a hint for the next heap or stack
   const Policy* policy;
+  int log_descriptor;  // of the policy's log, kept for the next exec
   std::atomic<u64> edition;
   u64 pass[kCalls / 64];  // calls that neither a rule nor a filter wants
   std::atomic<u32> thread_count;

@@ -48,6 +48,10 @@ inline Mapping parse_mapping(std::string_view line) {
 template <class Visit>
 i64 for_each_mapping(Error& error, Visit visit) {
   const Descriptor maps(sys(SYS_open, "/proc/self/maps", O_RDONLY | O_CLOEXEC));
+  if (maps.get() < 0 && maps.get() != -ENOENT) {
+    return fail(error, Cause::unsupported,
+                "cannot open /proc/self/maps: ", strerrordesc_np(-maps.get()));
+  }
   char text[2 * kMaxPath];
   for (u64 size = 0;;) {
     const i64 count = sys(SYS_read, maps.get(), text + size, sizeof text - size);
@@ -235,14 +239,13 @@ inline void publish_constants() {
 }
 
 // The size of the pages below the vDSO, from which it reads the time.
-inline u64 measure_clock_pages() {
-  Error ignored;
+inline i64 measure_clock_pages(Error& error) {
   u64 size = 0;
-  for_each_mapping(ignored, [&](const Mapping& mapping) {
+  const i64 result = for_each_mapping(error, [&](const Mapping& mapping) {
     if (mapping.name.starts_with("[vvar")) size += mapping.end - mapping.start;
     return 0;
   });
-  return size;
+  return result != 0 ? result : static_cast<i64>(size);
 }
 
 // A domain's threads start with the thread variables of a new thread of the program.

@@ -30,6 +30,7 @@ inline Thread* claim_slot() {
   if (!fresh) std::memset(pointer_to<void>(slot + kSlotFrozen), 0, thread_at(index).frozen);
   auto* thread = new (pointer_to<void>(slot)) Thread{};
   thread->index = index;
+  thread->serial = ++the().serial;
   thread->tid = -1;
   thread->held_descriptor = -1;
   thread->real_mask = kUnknownMask;

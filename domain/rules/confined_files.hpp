@@ -73,15 +73,22 @@ class Temporary {
 
 inline i64 rule_confined_close(Call& call) {
   const int descriptor = call.integer(call.number == SYS_close ? 0 : 1);
-  if (descriptor == the().policy->log_descriptor) return -EBADF;
-  return while_none_held(descriptor, descriptor,
-                         [&] { return sys(call.number, call[0], call[1], call[2]); });
+  int& log = log_descriptor(call.thread);
+  if (call.integer(0) == log) return -EBADF;
+  return while_none_held(descriptor, descriptor, [&] {
+    if (descriptor == log) {
+      const i64 moved = duplicate_log(log);
+      if (moved < 0) return moved;
+      sys(SYS_close, std::exchange(log, static_cast<int>(moved)));
+    }
+    return sys(call.number, call[0], call[1], call[2]);
+  });
 }
 
 inline i64 rule_close_range(Call& call) {
   const u32 first = call[0];
   const u32 last = call[1];
-  const u32 log = the().policy->log_descriptor;
+  const u32 log = log_descriptor(call.thread);
   if ((call[2] & ~u64{CLOSE_RANGE_CLOEXEC}) != 0 || first > last) return -EINVAL;
   return while_none_held(first, last, [&] {
     if (first < log) sys(SYS_close_range, first, std::min(last, log - 1), call[2]);
@@ -228,6 +235,11 @@ inline i64 rule_confined_bind(Call& call) {
   return result;
 }
 
+inline i64 deny_network() {
+  report_once("the network. To allow it: --network");
+  return -EACCES;
+}
+
 // `address` is the caller's, and `use(address, size)` puts the checked one in its place.
 template <class Use>
 i64 call_with_address(Call& call, u64 address, u32 size, Use use) {
@@ -238,6 +250,8 @@ i64 call_with_address(Call& call, u64 address, u32 size, Use use) {
   sockaddr_storage storage{};
   std::memcpy(&storage, pointer_to<void>(frozen), std::min<u64>(size, sizeof(sockaddr_un)));
   auto& local = reinterpret_cast<sockaddr_un&>(storage);
+  // A socket that it inherited leads only where it led then.
+  if (local.sun_family != AF_UNIX && size != 0 && !call.domain().network) return deny_network();
   if (local.sun_family != AF_UNIX || local.sun_path[0] == '\0') return call.impersonate();
   const Temporary file(locate(AT_FDCWD, local.sun_path));
   if (file.get() < 0) return file.get();
@@ -283,7 +297,8 @@ inline i64 rule_confined_socket(Call& call) {
   const int family = call.integer(0);
   const bool known =
       family == AF_UNIX || family == AF_INET || family == AF_INET6 || family == AF_NETLINK;
-  return known ? call.impersonate() : -EAFNOSUPPORT;
+  if (!known) return -EAFNOSUPPORT;
+  return family == AF_UNIX || call.domain().network ? call.impersonate() : deny_network();
 }
 
 // TCP_ZEROCOPY_RECEIVE changes mappings.

@@ -4,25 +4,13 @@
 
 #include <sys/prctl.h>
 
-#include "../inside/elf.hpp"
 #include "../monitor/signals.hpp"
-#include "confined_files.hpp"
+#include "runnable.hpp"
 
 namespace privbox::monitor {
 
 // Before each of the program's variables, so that the launcher's own loader knows none of them.
 inline constexpr char kVariableMark = '=';
-
-// What exec would say. The launcher reads the file again, inside the domain.
-inline i64 check_runnable(const char* path) {
-  if (const i64 error = sys(SYS_faccessat2, AT_FDCWD, path, X_OK, AT_EACCESS)) return error;
-  const Temporary file(sys(SYS_open, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
-  if (file.get() == -EACCES) report_if_denied(AT_FDCWD, path, false, false);
-  if (file.get() < 0) return file.get();
-  Elf64_Ehdr header{};
-  if (sys(SYS_pread64, file.get(), &header, sizeof header, 0) < 0) return -EACCES;
-  return std::memcmp(&header, "#!", 2) == 0 || inside::is_runnable(header) ? 0 : -ENOEXEC;
-}
 
 inline bool is_own_program(const char* path) { return std::strcmp(path, "/proc/self/exe") == 0; }
 
@@ -49,6 +37,18 @@ inline i64 mark_variables(Call& call, std::span<u64> variables) {
   return 0;
 }
 
+// The launcher's state, and what it cannot learn from the kernel: where the log is, and which of
+// the signals that the monitor handles are ignored.
+inline void write_state(Call& call, char (&state)[128]) {
+  i64 ignored = 0;
+  for (int number = 1; number <= SIGSYS; ++number) {
+    if (actions_of(&call.thread, call.domain())[number].handler == kIgnore)
+      ignored |= static_cast<i64>(signal_bit(number) & kTraps);
+  }
+  Writer(state) << the().policy->launcher[1] << ':' << log_descriptor(call.thread) << ','
+                << ignored;
+}
+
 // The kernel runs the launcher again, which starts the monitor and then maps the program.
 inline i64 exec_launcher(Call& call, const char* path, u64 arguments, u64 variables) {
   const Policy& policy = *the().policy;
@@ -61,33 +61,54 @@ inline i64 exec_launcher(Call& call, const char* path, u64 arguments, u64 variab
   const i64 listed = freeze_list(call, variables);
   if (listed < 0 || call.make_room(8) == nullptr) return listed < 0 ? listed : -E2BIG;
   if (const i64 error = mark_variables(call, {environment, word(listed)})) return error;
+  char state[128];
+  write_state(call, state);
   for (u64 index = 0; index <= count; ++index) {
     const char* text = index < count ? policy.launcher[index] : path;
+    if (index == 1) text = state;
     const i64 staged = call.stage(text, std::strlen(text) + 1);
     if (staged < 0) return staged;
     list[index] = staged;
   }
   const i64 launcher = call.stage("/proc/self/exe", sizeof "/proc/self/exe");
   if (launcher < 0) return launcher;
-  sys(SYS_fcntl, policy.log_descriptor, F_SETFD, 0);
+  sys(SYS_fcntl, log_descriptor(call.thread), F_SETFD, 0);
+  return_parked_to_kernel(call.thread, call.domain());
   static_cast<CallPacket&>(call) = {SYS_execve, {word(launcher), word(list), word(environment)}};
   return call.impersonate();
 }
 
+// The launcher opens the program by a path. Returns its length, or -errno.
+inline i64 path_for_execveat(int base, const char* path, int flags, char (&real)[kMaxPath]) {
+  if (*path == '\0' && (flags & AT_EMPTY_PATH) == 0) return -ENOENT;
+  const Temporary file(
+      *path != '\0' || base == AT_FDCWD
+          ? locate(base, *path != '\0' ? path : ".", (flags & AT_SYMLINK_NOFOLLOW) == 0)
+          : sys(SYS_fcntl, base, F_DUPFD_CLOEXEC, 0));
+  if (file.get() < 0) return file.get();
+  struct stat status {};
+  sys(SYS_fstat, file.get(), &status);
+  if (S_ISLNK(status.st_mode)) return -ELOOP;
+  if (!S_ISREG(status.st_mode)) return -EACCES;
+  if (status.st_nlink != 0) return real_path(file.get(), real);
+  report_once("running a file that has no name. No flag allows it.");
+  return -EACCES;
+}
+
 inline i64 rule_exec(Call& call) {
   const int first = call.number == SYS_execveat ? 1 : 0;
+  const int flags = first != 0 ? call.integer(4) : 0;
+  if ((flags & ~(AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW)) != 0) return -EINVAL;
   i64 result = 0;
   const char* path = freeze_path(call, first, result);
   if (path == nullptr) return result;
+  if (is_own_program(path) && flags == 0) path = the().policy->program;
   char real[kMaxPath];
-  if (first != 0 && call.integer(0) != AT_FDCWD && *path != '/') {
-    const Temporary file(*path != '\0' ? locate(call.integer(0), path)
-                                       : sys(SYS_fcntl, call[0], F_DUPFD_CLOEXEC, 0));
-    result = file.get() < 0 ? file.get() : real_path(file.get(), real);
+  if (first != 0) {
+    result = path_for_execveat(call.integer(0), path, flags, real);
     if (result < 0) return result;
-    path = real;
+    if (*path == '\0' || (call.integer(0) != AT_FDCWD && *path != '/')) path = real;
   }
-  if (is_own_program(path)) path = the().policy->program;
   result = check_runnable(path);
   return result != 0 ? result : exec_launcher(call, path, call[first + 1], call[first + 2]);
 }

@@ -2,6 +2,8 @@
 // What `privbox confine` allows, and how it reports what it does not.
 #pragma once
 
+#include <sys/select.h>
+
 #include <span>
 
 #include "paths.hpp"
@@ -18,9 +20,22 @@ struct Policy {
   const char* program;
   u64 clock_size;
   // Hashes of what has been logged, shared by every process. To spoil them spoils only the log.
-  int log_descriptor;
   std::atomic<u64>* logged;
 };
+
+inline int& log_descriptor(Thread& thread) {
+  return thread.vfork_actions != nullptr ? thread.vfork_log : the().log_descriptor;
+}
+
+// Duplicates the log's descriptor to where few programs look: beyond select()'s reach, or else as
+// high as the limit allows. Returns the number, or -errno.
+inline i64 duplicate_log(int descriptor) {
+  i64 copy = -EMFILE;
+  for (int lowest = FD_SETSIZE; copy < 0 && lowest > 2; --lowest) {
+    copy = sys(SYS_fcntl, descriptor, F_DUPFD, lowest);
+  }
+  return copy < 0 ? -EMFILE : copy;
+}
 
 inline bool is_allowed(const char* path, bool writes) {
   return std::ranges::any_of(the().policy->roots, [&](const char* root) {
@@ -37,6 +52,10 @@ inline bool is_first_time(std::string_view what, u64 hash = 0) {
     if (seen == hash) return false;
   }
   return false;
+}
+
+inline void report_once(const char* denied) {
+  if (is_first_time(denied)) say("denied ", denied);
 }
 
 inline void report_call(const char* name, i64 number) {

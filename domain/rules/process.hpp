@@ -8,6 +8,7 @@
 #include <sched.h>
 
 #include "../monitor/threads.hpp"
+#include "policy.hpp"
 
 namespace privbox::monitor {
 
@@ -86,6 +87,9 @@ inline void run_thread(Thread& thread, Birth& birth) {
 inline i64 rule_library_clone(Call& call) {
   if ((call[0] & ~(kEmulatedFlags | CLONE_SYSVSEM)) != kThreadFlags) return -EPERM;
   if (std::exchange(call.frame.skip_clone, false)) {
+    Seat& seat = call.domain().seats[call.thread.index];
+    seat.borrowed = {call.frame.context.regs[REG_RIP], call[1], call[4], call[3]};
+    seat.fs = call[4];
     write_tid(call.thread, call, CLONE_PARENT_SETTID, call.thread.tid);
     return call.thread.tid;
   }
@@ -141,7 +145,9 @@ inline i64 fork_program(Call& call) {
     adopt_fork(&call.thread);
     if (const Action* own = std::exchange(call.thread.vfork_actions, nullptr)) {
       std::copy_n(own, kSignals, call.domain().actions);
+      the().log_descriptor = call.thread.vfork_log;
     }
+    call.thread.parked.set = call.domain().deferred.set = 0;
     prepare_child(call, call.frame);
   }
   set_real_mask(call.thread, ~kTraps);
@@ -184,7 +190,9 @@ inline i64 rule_program_clone(Call& call) {
       return tid;
     }
     std::copy_n(actions_of(&thread, call.domain()), kSignals, actions);
+    child->vfork_log = log_descriptor(thread);
     child->vfork_actions = actions;
+    child->alternate[call.domain().key] = thread.alternate[call.domain().key];
   }
   return clone_into(*child, flags);
 }
@@ -192,6 +200,11 @@ inline i64 rule_program_clone(Call& call) {
 inline i64 rule_exit(Call& call) {
   const bool thread_only =
       call.number == SYS_exit && (call.frame.own_thread || call.domain().program);
+  if (thread_only && call.domain().program) {
+    // A signal for the whole process must not end with the thread that took it.
+    set_real_mask(call.thread, ~kTraps);
+    if (call.thread.pending != 0) return kRestart;
+  }
   call.frame.finish(thread_only ? Frame::End::thread_exit : Frame::End::exit, call.integer(0));
   return 0;
 }

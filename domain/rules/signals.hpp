@@ -4,7 +4,10 @@
 
 #include <sys/time.h>
 
+#include <array>
+
 #include "../monitor/signals.hpp"
+#include "policy.hpp"
 
 namespace privbox::monitor {
 
@@ -89,9 +92,65 @@ i64 rule_without_mask(Call& call) {
   return call.impersonate();
 }
 
+// A confined program's handler runs under the mask of the wait that it ends.
+template <int kMask>
+i64 rule_with_mask(Call& call) {
+  Thread& thread = call.thread;
+  std::array<u64, 2> given{call[kMask], call.number == SYS_pselect6 ? 0 : call[(kMask + 1) % 6]};
+  if (call.number == SYS_pselect6 && call[kMask] != 0 && !call.read(call[kMask], given))
+    return -EFAULT;
+  u64 mask = 0;
+  if (given[0] == 0 || given[1] != sizeof mask || !call.read(given[0], mask))
+    return call.impersonate();
+  const auto has_parked = [&] { return (waiting_for(thread, call.domain()) & ~mask) != 0; };
+  if (thread.pending != 0) return kRestart;
+  const i64 result = has_parked() ? -EINTR : call.impersonate();
+  const bool let_in = thread.pending != 0 && (signal_bit(thread.signal.si_signo) & mask) == 0;
+  if (result == -EINTR && (let_in || has_parked())) {
+    thread.mask_after_wait = std::exchange(thread.mask, mask & ~kUnblockable);
+  }
+  return result;
+}
+
+inline i64 rule_sigpending(Call& call) {
+  u64 set = 0;
+  if (call[1] != sizeof set) return call.impersonate();
+  sys(SYS_rt_sigpending, &set, sizeof set);
+  set = (set | waiting_for(call.thread, call.domain())) & call.thread.mask;
+  return call.write(call[0], set) ? 0 : -EFAULT;
+}
+
+// The signals of faults come to the monitor, which parks them and makes the call again.
+inline i64 rule_sigtimedwait(Call& call) {
+  u64 set = 0;
+  if (call[3] != sizeof set) return -EINVAL;
+  if (!call.read(call[0], set)) return -EFAULT;
+  const u64 others = set & ~kTraps;
+  call[0] = call.stage(&others, sizeof others);
+  call.thread.awaited = set;
+  siginfo_t info;
+  const bool parked = take_waiting(call.thread, call.domain(), set, info);
+  const i64 result = parked ? info.si_signo : call.impersonate();
+  call.thread.awaited = 0;
+  return parked && call[1] != 0 && !call.write(call[1], info) ? -EFAULT : result;
+}
+
+// It cannot show what is parked. A set with all those signals is a wildcard that means none of
+// them.
+inline i64 rule_signalfd(Call& call) {
+  u64 set = 0;
+  if (!call.read(call[1], set) || (set & kTraps) == 0 || (set & kTraps) == kTraps)
+    return call.impersonate();
+  report_once("a signalfd for the signal of a fault. Use sigwaitinfo.");
+  return -EINVAL;
+}
+
 // A process may queue itself a signal that looks like the kernel's report of a fault.
 inline i64 rule_queue_signal(Call& call) {
-  const int index = call.number == SYS_rt_sigqueueinfo ? 2 : 3;
+  const int index = call.number == SYS_rt_tgsigqueueinfo ? 3 : 2;
+  const int number = call.integer(index - 1);
+  if (call[index] == 0 || number < 1 || number >= kSignals || !is_trap_signal(number))
+    return call.impersonate();
   const i64 info = call.freeze(call[index], sizeof(siginfo_t));
   if (info < 0) return info;
   call[index] = info;

@@ -26,6 +26,7 @@ add_executable(domain_with_box with_box.cpp)
 target_link_libraries(domain_with_box PRIVATE privbox::privbox)
 target_compile_options(domain_with_box PRIVATE -O0)
 add_executable(domain_confined confined.c)
+add_executable(domain_like_linux like_linux.c)
 
 find_program(PRIVBOX_PYTHON python3 HINTS /usr/bin REQUIRED)
 set(programs env PYTHONPATH=${PROJECT_SOURCE_DIR}/tools/lib PRIVBOX_BUILD_DIR=${PROJECT_BINARY_DIR}

@@ -179,6 +179,28 @@ TEST_F(Domains, RunTheHostsGlibcWithAnErrnoOfTheirOwn) {
   EXPECT_EQ(errno, 0);
 }
 
+TEST_F(Domains, GiveANewThreadNewVariables) {
+  static thread_local int initialised = 40;
+  static thread_local int zeroed;
+  const domain one = make();
+  const auto count = [] { return ++initialised + ++zeroed; };
+  for (int round = 0; round < 3; ++round) {
+    std::thread([&] {
+      EXPECT_EQ(*one.call(count), 42);
+      EXPECT_EQ(*one.call(count), 44);
+    }).join();
+  }
+}
+
+// Unlike the default version, this one refuses a null buffer.
+extern "C" char* old_realpath(const char*, char*);
+asm(".symver old_realpath, realpath@GLIBC_2.2.5");
+
+TEST_F(Domains, BindALazyImportInItsVersionAndLeaveTheHostsAlone) {
+  EXPECT_EQ(*make().call([] { return old_realpath("/", nullptr) == nullptr ? errno : 0; }), EINVAL);
+  EXPECT_EQ(old_realpath("/", nullptr), nullptr);
+}
+
 TEST_F(Domains, HaveAHeap) {
   const domain one = make({.heap_size = 1 << 20});
   EXPECT_EQ(one.allocate(2 << 20), nullptr);

@@ -2,6 +2,7 @@
 // Shared libraries in a domain.
 #include <dlfcn.h>
 
+#include <set>
 #include <thread>
 
 #include "support.hpp"
@@ -38,6 +39,22 @@ TEST_F(Libraries, HaveThreadVariables) {
   std::thread([&] { EXPECT_EQ(*count(), 41); }).join();
   EXPECT_EQ(*count(), 42);
   EXPECT_EQ(*(*with_plugin().gate<int()>("count"))(), 41);
+}
+
+TEST_F(Libraries, EndTheVariablesOfAThreadThatIsGone) {
+  const domain one = with_plugin();
+  const auto count = *one.gate<int()>("count");
+  const auto set_value = *one.gate<int()>("set_value");
+  const auto self = *one.gate<pthread_t()>("pthread_self");
+  std::set<pthread_t> records;
+  for (int round = 0; round < 5; ++round) {
+    std::thread([&] {
+      EXPECT_EQ(*count(), 41);
+      EXPECT_EQ(*set_value(), round);
+      records.insert(*self());
+    }).join();
+  }
+  EXPECT_EQ(records.size(), 1U) << "the C library did not get its memory back";
 }
 
 TEST_F(Libraries, StartThreadsThatAreFilteredToo) {

@@ -29,6 +29,20 @@ int constructor_was_confined(void) {
 
 int count(void) { return ++counter; }
 
+static pthread_key_t key;
+static int destroyed;
+
+static void destroy(void* value) { destroyed += value != NULL; }
+
+__attribute__((constructor)) static void make_key(void) { pthread_key_create(&key, destroy); }
+
+// Returns how many values of earlier threads were destroyed, or -1 if this thread has one already.
+int set_value(void) {
+  if (pthread_getspecific(key) != NULL) return -1;
+  pthread_setspecific(key, &key);
+  return destroyed;
+}
+
 char* shout(const char* name, double number) {
   char* text = NULL;
   if (asprintf(&text, "%s %.1f", name, number) < 0) return NULL;

@@ -171,6 +171,55 @@ class Confine(WithDomains):
         self.assertEqual(self.shell("kill -SEGV $$").returncode, -11)
         self.assertEqual(self.shell("./missing").returncode, 127)
 
+    def test_signals_and_exec_are_as_on_linux(self):
+        probe = built("bin/domain_like_linux")
+        free = run([probe], self.outside)
+        confined = run(confine("--dir", ".", "--read", probe, "--", probe), self.inside)
+        self.assertIn("wait 0: EINTR 2 ", free.stdout)
+        self.assertIn("descriptor 1023: written 1023 written status 0", free.stdout)
+        self.assertEqual(confined.stdout.splitlines(), free.stdout.splitlines(), confined.stderr)
+
+    def test_the_last_descriptor_under_a_hard_limit_can_be_used(self):
+        script = "exec 1023>&1; /bin/echo written >&1023"
+        result = run(["prlimit", "--nofile=1024", *confine("--", "bash", "-c", script)])
+        self.assertEqual((result.stdout, result.stderr), ("written\n", ""))
+
+    def test_a_first_program_without_a_line_for_its_interpreter_is_for_the_shell(self):
+        script = self.inside / "script"
+        script.write_text('echo "$0|$1"\n')
+        script.chmod(0o755)
+        result = run(confine("--dir", ".", "--", "./script", "a b"), self.inside)
+        self.assertEqual((result.stdout, result.stderr), ("./script|a b\n", ""))
+
+    def test_the_network_needs_its_flag(self):
+        listener = self.enterContext(socket.create_server(("127.0.0.1", 0)))
+        connect = f"exec bash -c ': <>/dev/tcp/127.0.0.1/{listener.getsockname()[1]}'"
+        refused = self.shell(connect)
+        self.assertNotEqual(refused.returncode, 0)
+        self.assertEqual(refused.stderr.count("denied the network. To allow it: --network"), 1)
+        self.assertEqual(self.shell(connect, "--network").returncode, 0)
+
+    def test_an_inherited_socket_is_no_way_to_the_network(self):
+        listener = self.enterContext(socket.create_server(("127.0.0.1", 0)))
+        script = f"import socket; socket.socket(fileno=0).connect({listener.getsockname()})"
+        command = confine("--", "/usr/bin/python3", "-IS", "-c", script)
+        with socket.socket() as given:
+            result = subprocess.run(command, stdin=given, capture_output=True, check=False)
+        self.assertIn(b"PermissionError", result.stderr)
+
+    def test_a_limit_that_stops_it_is_named(self):
+        # Root has no limit on processes. This user can still reach the build.
+        user = ["setpriv", "--reuid=54321", "--inh-caps=+dac_override"]
+        user += ["--ambient-caps=+dac_override"]
+        for limit, text in [
+            (["--nproc=1", *(user if os.getuid() == 0 else [])], "ulimit -u"),
+            (["--nofile=5"], "Too many open files"),
+            (["--fsize=16384"], "the limit on file size"),
+        ]:
+            result = run(["prlimit", *limit, *confine("--", "/bin/true")])
+            self.assertEqual(result.returncode, 126, result)
+            self.assertIn(text, result.stderr)
+
     def test_no_set_id_file_is_left(self):
         self.assertEqual(self.shell(": > file; chmod 6755 file").returncode, 0)
         self.assertEqual((self.inside / "file").stat().st_mode & 0o7777, 0o755)

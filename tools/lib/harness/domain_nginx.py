@@ -33,7 +33,7 @@ def command_for(side: str, directory: Path) -> list[str]:
         return nginx
     way = [] if side == "confined" else [f"PRIVBOX_INTERCEPT={side}"]
     flags = ["--dir", str(directory), *(f"--read={file}" for file in (program, *USER_FILES))]
-    return ["env", *way, str(built("bin/privbox")), "confine", *flags, "--", *nginx]
+    return ["env", *way, str(built("bin/privbox")), "confine", "--network", *flags, "--", *nginx]
 
 
 def load(url: str, seconds: int) -> int:
