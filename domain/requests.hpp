@@ -82,6 +82,7 @@ enum class Op : u64 {
   write_back,       // address in the filtered domain, from, size
   skip_clone,       // whether the next clone reports success and starts nothing
   run_thread,       // Birth*
+  abandon,          // the Request* that the host is jumping out of
 };
 
 struct Request {

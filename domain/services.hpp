@@ -5,12 +5,31 @@
 #include "inside/heap.hpp"
 #include "monitor/start.hpp"
 
+// glibc runs what these register when longjmp or a cancellation leaves the frame that holds it.
+// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
+extern "C" void _pthread_cleanup_push(_pthread_cleanup_buffer*, void (*)(void*), void*) noexcept;
+extern "C" void _pthread_cleanup_pop(_pthread_cleanup_buffer*, int) noexcept;
+// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
+
 namespace privbox::monitor {
 
 // Out of line, so that a domain never computes the address of the host's thread variable.
 [[gnu::noinline]] inline i64 prepare_host(Error& error) {
   if (host_thread != nullptr) return 0;
   return start(nullptr, error) != 0 ? -1 : admit_thread(error);
+}
+
+// A filter or a handler may jump out, past the domain that is running for this request.
+inline i64 ask_from_host(Op op, const Request& request) {
+  const auto leave = [](void* left) {
+    const Request which{.a = address_of(left)};
+    gate(Op::abandon, &which);
+  };
+  _pthread_cleanup_buffer on_jump;
+  _pthread_cleanup_push(&on_jump, leave, const_cast<Request*>(&request));
+  const i64 result = gate(op, &request);
+  _pthread_cleanup_pop(&on_jump, 0);
+  return result;
 }
 
 // privbox::compiled has these once, and not inline. NOLINTBEGIN(misc-definitions-in-headers)
@@ -24,11 +43,10 @@ PRIVBOX_DOMAIN_SERVICE bool is_in_domain() {
 }
 
 PRIVBOX_DOMAIN_SERVICE i64 ask(Op op, const Request& request) {
+  if (is_in_domain()) return gate(op, &request);
   Error ignored;
-  if (!is_in_domain() && prepare_host(request.error != nullptr ? *request.error : ignored) != 0) {
-    return -1;
-  }
-  return gate(op, &request);
+  if (prepare_host(request.error != nullptr ? *request.error : ignored) != 0) return -1;
+  return ask_from_host(op, request);
 }
 
 PRIVBOX_DOMAIN_SERVICE void abort_with(const Error& error) {

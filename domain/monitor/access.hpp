@@ -153,13 +153,15 @@ struct Call : CallPacket {
     return static_cast<i64>(address_of(room));
   }
 
+  bool read(u64 address, void* to, u64 size) {
+    if (!is_frozen(address, size)) return copy_in(thread, domain(), to, address, size);
+    std::memmove(to, pointer_to<void>(address), size);
+    return true;
+  }
+
   template <class T>
   bool read(u64 address, T& value) {
-    if (!is_frozen(address, sizeof value)) {
-      return copy_in(thread, domain(), &value, address, sizeof value);
-    }
-    value = peek<T>(address);
-    return true;
+    return read(address, &value, sizeof value);
   }
 
   template <class T>
@@ -173,14 +175,17 @@ struct Call : CallPacket {
     thread.frozen = floor;
   }
 
+  enum class Copies { readable, writable };
+
   // Makes the call with the caller's keys.
-  i64 impersonate() {
+  i64 impersonate(Copies copies = Copies::readable) {
     u32 cleared = the().untrusted_mark();
     if (thread.frozen != floor) {
       for (const u64 argument : arguments) {
         if (argument - anchor.arena >= kArenaSize) continue;
         if (!is_frozen(argument)) return -EFAULT;
-        cleared |= no_access(the().argument_key);
+        cleared |= copies == Copies::writable ? both_bits(the().argument_key)
+                                              : no_access(the().argument_key);
       }
     }
     take_rights(thread, domain(), cleared);

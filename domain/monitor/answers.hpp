@@ -119,6 +119,19 @@ inline i64 answer_filter(Thread& thread, const Frame& frame, Op op, const Reques
   }
 }
 
+// Ends all that runs for a request of the host's. The frame that made it takes over from this one.
+inline i64 abandon(Frame& frame, u64 request) {
+  if (!frame.domain->is_host()) return -EPERM;
+  Frame* asker = frame.outer;
+  while (asker != nullptr && !(asker->domain->is_host() && asker->context.regs[REG_RSI] == request))
+    asker = asker->outer;
+  if (asker == nullptr) return 0;
+  asker->context = frame.context;
+  for (Frame* inner = &frame; inner != asker; inner = inner->outer)
+    inner->finish(Frame::End::dead, 0);
+  return 0;
+}
+
 inline i64 answer(Thread& thread, Frame& frame, Op op, const Request& asked, Error& error) {
   Domain& own = *frame.domain;
   Domain* child = find_child(own, asked.domain);
@@ -155,6 +168,7 @@ inline i64 answer(Thread& thread, Frame& frame, Op op, const Request& asked, Err
       return result;
     }
     case Op::skip_clone: frame.skip_clone = asked.a != 0; return 0;
+    case Op::abandon: return abandon(frame, asked.a);
     case Op::run_thread:
       if (!own.is_host()) return -EPERM;
       run_thread(thread, *pointer_to<Birth>(asked.a));

@@ -4,20 +4,11 @@
 #pragma once
 
 #include <sys/stat.h>
-#include <sys/uio.h>
 
 #include "gates.hpp"
 #include "rewrite.hpp"
 
 namespace privbox::monitor {
-
-// Whatever its key. Fails where nothing readable is mapped.
-inline bool read_memory(void* to, u64 from, u64 size) {
-  const iovec local{to, size};
-  const iovec remote{pointer_to<void>(from), size};
-  return sys(SYS_process_vm_readv, sys(SYS_gettid), &local, 1, &remote, 1, 0) ==
-         static_cast<i64>(size);
-}
 
 class NewCode {
  public:
@@ -44,6 +35,8 @@ class NewCode {
   // These three return 0, or -errno.
   i64 read_file(int descriptor, u64 offset) {
     if (copy_ == 0) return -ENOMEM;
+    file_ = descriptor;
+    offset_ = offset;
     for (u64 done = 0; descriptor >= 0 && done < size_;) {
       const i64 count = sys(SYS_pread64, descriptor, copy_ + done, size_ - done, offset + done);
       if (count == 0) break;
@@ -75,13 +68,21 @@ class NewCode {
     return at;
   }
 
+  bool remove(Rewriter& rewriter, u64 at) const {
+    const Code own{{address_, address_ + size_}, bytes()};
+    if (file_ >= 0) return rewriter.remove(at, own, Functions(file_, offset_ + at, address_ + at));
+    const HostSegment segment(address_ + at);
+    return rewriter.remove(at, (segment.flags & PF_X) != 0 ? segment.code() : own,
+                           Functions(segment));
+  }
+
   bool clean() {
     Rewriter rewriter(bytes(), size_, address_, stubs_);
     u64 rewrites = 0;
     // A rewrite touches nothing more than one instruction before the sequence.
     for (u64 at = next_unsafe(0); at < size_; at = next_unsafe(at - std::min<u64>(at, 32))) {
       refused_at_ = address_ + at;
-      if (++rewrites > size_ / kUnsafeSize || !rewriter.remove(at)) return false;
+      if (++rewrites > size_ / kUnsafeSize || !remove(rewriter, at)) return false;
     }
     if (rewrites != 0 && next_unsafe(0) != size_) return false;
     u8 seam[4];
@@ -100,12 +101,36 @@ class NewCode {
   u64 address_;
   u64 size_;
   int key_;
+  int file_ = -1;
+  u64 offset_ = 0;
   u64 guard_ = 0;
   u64 copy_ = 0;
   bool installed_ = false;
   u64 refused_at_ = 0;
   Stubs stubs_;
 };
+
+// Changes a few bytes of the host's code, which `edit(copy, stubs)` gets.
+template <class Edit>
+bool patch(u64 address, u64 size, int key, Edit edit) {
+  NewCode pages(page_of(address), round_up(address + size, kPage) - page_of(address), key);
+  return pages.read_in_place() == 0 && edit(pages.bytes() + address % kPage, pages.stubs()) &&
+         pages.install() == 0;
+}
+
+inline constexpr u8 kCallOpcode = 0xe8;
+inline constexpr u8 kJumpOpcode = 0xe9;
+
+// Puts a branch to what `write(stub)` makes over the host's instruction at `site`.
+template <class Write>
+bool divert(u64 site, int key, Write write, u8 opcode = kJumpOpcode) {
+  return patch(site, 5, key, [&](u8* copy, Stubs& stubs) {
+    const u64 stub = stubs.add(site, write);
+    copy[0] = opcode;
+    store32(copy + 1, stub - (site + 5));
+    return stub != 0;
+  });
+}
 
 inline constexpr int kInPlace = -2;  // for a descriptor, where -1 gives zeros
 

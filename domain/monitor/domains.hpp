@@ -137,7 +137,8 @@ inline i64 create_domain(Domain& parent, const Options& options, Error& error) {
   domain.files = files;
   domain.ownable = signals_of(options);
   domain.deferred.set = 0;
-  domain.folder = static_cast<int>(folder.release());
+  domain.folder =
+      static_cast<int>(descriptors::adopt(domain, folder.release(), descriptors::kFolder));
   domain.home = home;
   domain.heap_size = heap_size;
   domain.stack_size = round_up(options.stack_size, kPage);
@@ -245,11 +246,7 @@ inline i64 destroy_domain(Thread& caller, Domain& domain, u64 id) {
     give_signal_to_host(number);
   }
   for (int key = 1; key < kKeys; ++key) {
-    if ((family >> key & 1) == 0) continue;
-    if (the().domains[key].id != 0 && the().domains[key].files == Files::folder) {
-      sys(SYS_close, the().domains[key].folder);
-    }
-    descriptors::close_all(key);
+    if ((family >> key & 1) != 0) descriptors::close_all(key);
   }
   // Children first, so that no parent is missing from a chain.
   for (u32 left = family; left != 0;) {

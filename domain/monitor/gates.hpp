@@ -224,15 +224,16 @@ gate_code() {
     "push $0; push $0; call *%rax\n"
     "mov %rax, %rsi; xor %edi, %edi; jmp privbox_domain_gate\n"
 
-  // Stands in for a SYSCALL in glibc. A domain that runs the host's glibc makes the real one.
+  // Comes before a SYSCALL in glibc, and sets ZF if that is still to be made. In a domain it is.
   PRIVBOX_AT(host_hook)
     "mov %rax, %r11; push %rdx; xor %ecx, %ecx; rdpkru; pop %rdx\n"
     "test $1, %al; mov %r11, %rax; jz 1f\n"
-    "syscall; ret\n"
+    "cmp %eax, %eax; ret\n"
   "1: push %rbp; mov %rsp, %rbp\n"
     "push %r9; push %r8; push %r10; push %rdx; push %rsi; push %rdi; push %rax; mov %rsp, %rdi\n"
     "sub $512, %rsp; and $-16, %rsp; fxsave64 (%rsp)\n"
     "call privbox_domain_on_host_call\n"
+    "cmp $-512, %rax; cmove -56(%rbp), %rax\n"
     "fxrstor64 (%rsp); lea -48(%rbp), %rsp\n"
     "pop %rdi; pop %rsi; pop %rdx; pop %r10; pop %r8; pop %r9; pop %rbp; ret\n");
   // clang-format on

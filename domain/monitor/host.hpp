@@ -1,10 +1,13 @@
 // SPDX-License-Identifier: MIT
 // The host is trusted, and its system calls are not intercepted. But it must not make unscanned
-// code or install a handler behind the monitor's back, so glibc's own calls for that come here.
+// code, install a handler or free a domain's descriptor behind the monitor's back, so glibc's calls
+// for that come here.
 #pragma once
 
 #include <pthread.h>
+#include <sys/personality.h>
 #include <sys/rseq.h>
+#include <sys/shm.h>
 
 #include "loop.hpp"
 
@@ -73,7 +76,10 @@ inline void before_fork() {
 inline void after_fork() {
   set_rights(0);
   big_lock().unlock();
-  if (the().own->pid == 0) adopt_fork(host_thread);
+  if (the().own->pid == 0) {
+    adopt_fork(host_thread);
+    descriptors::forget_users();
+  }
   set_rights(anchor.host_rights);
   sys(SYS_rt_sigprocmask, SIG_SETMASK, &mask_at_fork, 0, sizeof mask_at_fork);
 }
@@ -119,14 +125,62 @@ inline i64 host_signal_stack(const stack_t* wanted, stack_t* old) {
   return result;
 }
 
-inline i64 on_host_call(const CallPacket* call) {
-  const u64* arguments = call->arguments;
+// It has handlers and descriptors of its own, and is about to exec.
+inline bool is_hosts_vfork() {
+  const i64 pid = the().own->pid;
+  return pid != 0 && pid != sys(SYS_getpid);
+}
+
+inline constexpr i64 kLetThrough = kRestart;  // as host_hook knows it
+
+// The number would come to mean a file of the host's, so a domain loses it first.
+inline i64 host_close(const CallPacket& call) {
+  const bool replaces = call.number == SYS_dup2 || call.number == SYS_dup3;
+  const bool is_range = call.number == SYS_close_range;
+  const u32 first = call.arguments[replaces ? 1 : 0];
+  const u32 last = is_range ? call.arguments[1] : first;
+  if (replaces && first == static_cast<u32>(call.arguments[0])) return kLetThrough;
+  if (is_range && (call.arguments[2] & ~u64{CLOSE_RANGE_UNSHARE}) != 0) return kLetThrough;
+  if (!descriptors::any_owned(first, last)) return kLetThrough;
   const Raised raised;
-  if (call->number != SYS_sigaltstack && call->number != SYS_rt_sigaction) return host_code(*call);
-  // The child of a vfork has handlers of its own, and is about to exec.
-  if (const i64 pid = the().own->pid; pid != 0 && pid != sys(SYS_getpid)) {
-    return sys(call->number, arguments[0], arguments[1], arguments[2], arguments[3]);
+  if (is_hosts_vfork()) return kLetThrough;
+  if (!is_range) return descriptors::take_back(first) ? kLetThrough : (replaces ? -EBUSY : 0);
+  u32 from = first;
+  for (u32 number = first; number <= std::min(last, descriptors::highest().load()); ++number) {
+    if (descriptors::take_back(number)) continue;
+    if (from < number) sys(SYS_close_range, from, number - 1, call.arguments[2]);
+    from = number + 1;
   }
+  return from <= last ? sys(SYS_close_range, from, last, call.arguments[2]) : 0;
+}
+
+constexpr bool takes_protection(i64 number) {
+  return number == SYS_mmap || number == SYS_mprotect || number == SYS_pkey_mprotect;
+}
+
+inline i64 on_host_call(const CallPacket* call) {
+  constexpr u32 kQuery = 0xffffffff;
+  const u64* arguments = call->arguments;
+  switch (call->number) {
+    case SYS_close:
+    case SYS_close_range:
+    case SYS_dup2:
+    case SYS_dup3: return host_close(*call);
+    case SYS_shmat: return (arguments[2] & SHM_EXEC) != 0 ? -EACCES : kLetThrough;
+    case SYS_personality: {
+      const u32 persona = arguments[0];
+      return persona != kQuery && (persona & READ_IMPLIES_EXEC) != 0 ? -EINVAL : kLetThrough;
+    }
+    case SYS_rt_sigaction:
+      if (arguments[3] != sizeof(Action::mask)) return -EINVAL;
+      break;
+    case SYS_sigaltstack: break;
+    default:
+      if (!takes_protection(call->number) || (arguments[2] & PROT_EXEC) == 0) return kLetThrough;
+  }
+  const Raised raised;
+  if (takes_protection(call->number)) return host_code(*call);
+  if (is_hosts_vfork()) return kLetThrough;
   if (call->number == SYS_sigaltstack) {
     return host_signal_stack(pointer_to<stack_t>(arguments[0]), pointer_to<stack_t>(arguments[1]));
   }

@@ -5,6 +5,7 @@
 #include "../inside/runtime.hpp"
 #include "answers.hpp"
 #include "imports.hpp"
+#include "stand_ins.hpp"
 
 namespace privbox::monitor {
 
@@ -98,6 +99,9 @@ inline void on_trap(Thread& thread, Frame& frame) {
   if (in_domain && info.si_signo == SIGSEGV && info.si_code == SEGV_PKUERR) {
     // Another thread has made a child, or been given memory, since this one came in.
     if (rights != frame.domain->rights) return;
+    constexpr u64 kWriteFault = 2;
+    const bool reads = (thread.trap_details[0] & kWriteFault) == 0;
+    if (reads && give_stand_in(frame.context.regs[REG_RIP], address_of(info.si_addr))) return;
     if (follow_import(thread, frame, address_of(info.si_addr))) return;
   }
   deliver_trap(thread, frame, info);

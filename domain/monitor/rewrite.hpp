@@ -3,8 +3,7 @@
 // the program but opens nothing: code.hpp scans the result, and stubs.hpp each stub.
 #pragma once
 
-#include <Zydis/Zydis.h>
-
+#include "locate.hpp"
 #include "stubs.hpp"
 
 namespace privbox::monitor {
@@ -13,19 +12,21 @@ class Rewriter {
  public:
   // `code` is a private copy of what is to run at `address`.
   Rewriter(u8* code, u64 size, u64 address, Stubs& stubs)
-      : code_(code), size_(size), address_(address), stubs_(stubs) {
-    ZydisDecoderInit(&decoder_, ZYDIS_MACHINE_MODE_LONG_64, ZYDIS_STACK_WIDTH_64);
-  }
+      : code_(code), size_(size), address_(address), stubs_(stubs) {}
 
-  // Tries to remove the sequence at this offset.
-  bool remove(u64 unsafe) {
-    u64 at = 0;
-    if (!find_start(unsafe, at)) return false;
+  // Tries to remove the sequence at this offset. `around` is all the code that it is a part of.
+  bool remove(u64 unsafe, const Code& around, const Functions& functions) {
+    const auto start_of = [&](u64 offset) {
+      return locate_instruction(around, functions, address_ + offset) - address_;
+    };
+    u64 at = start_of(unsafe);
+    if (at > unsafe || !decode(at)) return false;
     if (in_.mnemonic == ZYDIS_MNEMONIC_WRPKRU) return trap(at);
     if (in_.mnemonic == ZYDIS_MNEMONIC_XRSTOR || in_.mnemonic == ZYDIS_MNEMONIC_XRSTOR64) {
       return guard_xrstor(at) || trap(at);
     }
     for (; at < unsafe + kUnsafeSize && decode(at); at += in_.length) {
+      if (at > unsafe && start_of(at) != at) return false;
       if (swap_operands(at) || redirect_branch(at) || split_constant(at) || relocate(at)) {
         if (!is_unsafe(code_ + unsafe)) return true;
       }
@@ -36,29 +37,7 @@ class Rewriter {
  private:
   static constexpr u64 kJumpSize = 5;
 
-  bool decode(u64 at) {
-    return ZYAN_SUCCESS(
-        ZydisDecoderDecodeInstruction(&decoder_, nullptr, code_ + at, size_ - at, &in_));
-  }
-
-  // Decoding falls into step within a few instructions. Sweeps from several places must agree, and
-  // meet nothing invalid near the end, which a table among the code is unlikely to pass.
-  bool find_start(u64 unsafe, u64& start) {
-    bool first = true;
-    for (const u64 distance : {509, 384, 322, 255}) {
-      u64 at = unsafe - std::min(unsafe, distance);
-      for (;;) {
-        const bool valid = decode(at);
-        if (!valid && unsafe - at < 192) return false;
-        if (valid && at + in_.length > unsafe) break;
-        at += valid ? in_.length : 1;
-      }
-      if (!first && at != start) return false;
-      start = at;
-      first = false;
-    }
-    return true;
-  }
+  bool decode(u64 at) { return in_.decode({{address_, address_ + size_}, code_}, address_ + at); }
 
   bool trap(u64 at) {
     std::memset(code_ + at, 0xcc, in_.length);
@@ -145,8 +124,7 @@ class Rewriter {
   u64 size_;
   u64 address_;
   Stubs& stubs_;
-  ZydisDecoder decoder_{};
-  ZydisDecodedInstruction in_{};
+  Instruction in_;
 };
 
 }  // namespace privbox::monitor

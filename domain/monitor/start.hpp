@@ -147,6 +147,7 @@ inline i64 make_state(Error& error) {
   const u64 low_page = map_keyed(kPage, 0, MAP_32BIT);
   if (reserved == 0 || views == 0 || tails == 0 || low_page == 0 ||
       !tag(state, kStateSize, kReadWrite, keys[0]) ||
+      !tag(state + kDescriptors, kOwn - kDescriptors, kReadWrite, 0) ||
       sys(SYS_madvise, state + kOwn, kPage, MADV_WIPEONFORK) != 0 ||
       sys(SYS_getrandom, &secret, sizeof secret, 0) != sizeof secret) {
     return fail(error, Cause::out_of_memory, "the monitor needs 8 GiB of address space");
@@ -176,7 +177,7 @@ inline i64 make_state(Error& error) {
   monitor.stack_limit =
       monitor.stack_top - std::clamp(limits[0], u64{120} << 20, u64{1} << 36) - kSlotSize;
   monitor.next_fixed = state + kStateSize + kSlotSize;
-  monitor.descriptors = pointer_to<std::atomic<u32>>(state + kDescriptors);
+  anchor.descriptors = pointer_to<std::atomic<u32>>(state + kDescriptors);
   monitor.own = pointer_to<Own>(state + kOwn);
   monitor.own->pid = sys(SYS_getpid);
   for (int key = 0; key < kKeys; ++key) {
@@ -255,6 +256,7 @@ inline i64 take_over(const Policy* policy, Error& error) {
       result = hook_glibc(error);
       take_signals();
       if (result == 0) result = clean_all_code(error);
+      if (result == 0) result = hide_pointer_guard(error);
     } else {
       for_each_object([&](const Object& object) {
         object.for_each(PT_LOAD, [&](const Elf64_Phdr& header, u64 start, u64 end) {

@@ -272,7 +272,6 @@ struct Monitor {
   std::atomic<u64> edition;
   u64 pass[kCalls / 64];  // calls that neither a rule nor a filter wants
   std::atomic<u32> thread_count;
-  std::atomic<u32>* descriptors;
   Domain domains[kKeys];  // by key; the host is the first
   Share shares[kKeys];
   std::atomic<u8> signal_owner[kSignals];
@@ -324,6 +323,7 @@ struct alignas(kPage) Anchor {
   u64 disabled;  // always 0 outside the tests
 
   Monitor* monitor;
+  std::atomic<u32>* descriptors;  // under key 0, since every close by the host looks there
   Interception interception;
   u32 host_rights;
   Machine machine;

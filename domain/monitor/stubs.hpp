@@ -11,9 +11,23 @@ namespace privbox::monitor {
 
 inline void store32(u8* at, u64 value) { std::memcpy(at, &value, 4); }
 
+// Returns a writable page under key 0 that a displacement reaches from `near`, or 0.
+inline u64 map_near(u64 near) {
+  constexpr u64 kReach = u64{15} << 27;
+  const auto try_at = [](u64 at) { return reserve(kPage, MAP_FIXED_NOREPLACE, page_of(at)); };
+  u64 page = 0;
+  for (u64 distance = u64{4} << 20; page == 0 && distance < kReach; distance += distance / 8) {
+    if (near > distance + kLowestAddress) page = try_at(near - distance);
+    if (page == 0) page = try_at(near + distance);
+  }
+  if (page == 0 || tag(page, kPage, kReadWrite, 0)) return page;
+  sys(SYS_munmap, page, kPage);
+  return 0;
+}
+
 class Stub {
  public:
-  static constexpr u64 kMaxSize = 64;
+  static constexpr u64 kMaxSize = 192;
 
   explicit Stub(u8* start) : start_(start), next_(start) {}
 
@@ -44,6 +58,7 @@ class Stub {
     bytes({0xa9, 0x00, 0x02, 0x00, 0x00, 0x74, 0x02, 0x0f, 0x0b});
   }
 
+  u64 here() const { return address_of(next_); }
   u64 size() const { return next_ - start_; }
 
   bool is_sound() const {
@@ -95,16 +110,10 @@ class Stubs {
   }
 
  private:
-  static u64 try_at(u64 at) { return reserve(kPage, MAP_FIXED_NOREPLACE, page_of(at)); }
-
   // Under key 0 while it is written, where no domain reaches it.
   bool open(u64 near) {
-    constexpr u64 kReach = u64{15} << 27;
-    for (u64 distance = u64{4} << 20; page_ == 0 && distance < kReach; distance += distance / 8) {
-      if (near > distance + kLowestAddress) page_ = try_at(near - distance);
-      if (page_ == 0) page_ = try_at(near + distance);
-    }
-    if (page_ == 0 || !tag(page_, kPage, kReadWrite, 0)) return false;
+    page_ = map_near(near);
+    if (page_ == 0) return false;
     std::memset(pointer_to<u8>(page_), 0xcc, kPage);
     used_ = 1;
     return true;

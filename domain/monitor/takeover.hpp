@@ -6,12 +6,14 @@
 #include <link.h>
 #include <sys/auxv.h>
 
+#include <cctype>
 #include <charconv>
+#include <clocale>
 #include <span>
 #include <string_view>
 
 #include "../../jit/run/domains.hpp"
-#include "host.hpp"
+#include "hooks.hpp"
 
 namespace privbox::monitor {
 
@@ -86,8 +88,10 @@ inline i64 clean_code(u64 start, u64 end, const char* name, Error& error) {
     const u64 first = page_of(at - std::min<u64>(at, 1024));
     const u64 last = std::min(size, round_up(at + 1024, kPage));
     if (load_code(start + first, last - first, 0, kInPlace, 0) == 0) continue;
-    return fail(error, Cause::unsupported, "code at ", Hex{start + at},
-                " could change protection keys, and cannot be rewritten. Do not load ", name);
+    return fail(
+        error, Cause::unsupported, "code at ", Hex{start + at},
+        " could change protection keys, and may be data or cannot be rewritten. Do not load ",
+        name);
   }
   return 0;
 }
@@ -118,46 +122,6 @@ inline i64 clean_all_code(Error& error) {
     last_end = mapping.end;
     return clean_code(start, mapping.end, mapping.name.data(), error);
   });
-}
-
-// Needs the lock. Sends each `mov eax, number; syscall` of these calls to on_host_call. Returns a
-// bit for each kind that it found.
-inline u32 hook_calls(u64 start, u64 end) {
-  constexpr u32 kHooked[] = {SYS_mmap, SYS_mprotect, SYS_rt_sigaction, SYS_sigaltstack,
-                             SYS_pkey_mprotect};
-  const auto kind_at = [&](const u8* call) {
-    return std::ranges::find(kHooked, peek<u32>(address_of(call - 4))) - kHooked;
-  };
-  const auto is_hooked = [&](const u8* call) {
-    return call[-5] == 0xb8 && kind_at(call) != std::ssize(kHooked);
-  };
-  u32 found = 0;
-  const u8* code = pointer_to<u8>(start);
-  for (u64 at = 5; (at = find_opcode(code, end - start, at, 5, 5, 2, is_hooked)) < end - start;
-       at += 2) {
-    const u64 site = start + at - 5;
-    const u32 number = kHooked[kind_at(code + at)];
-    const u32 bit = 1U << kind_at(code + at);
-    NewCode page(page_of(site), round_up(site + 5, kPage) - page_of(site), 0);
-    if (page.read_in_place() != 0) return 0;
-    const u64 stub = page.stubs().add(site, [&](Stub& out) {
-      const u64 hook = address_of(label::host_hook);
-      out.bytes(code + at - 5, 5);
-      if (number != SYS_rt_sigaction && number != SYS_sigaltstack) {
-        out.bytes({0xf6, 0xc2, PROT_EXEC, 0x75, 0x05});  // test dl, PROT_EXEC; jnz +5
-        out.jump(site + 5);
-      }
-      out.bytes({0x48, 0x8d, 0x64, 0x24, 0x80, 0x49, 0xbb});  // lea rsp, [rsp-128]; mov r11,
-      out.bytes(&hook, sizeof hook);
-      out.bytes({0x41, 0xff, 0xd3, 0x48, 0x83, 0xec, 0x80});  // call r11; sub rsp, -128
-      out.jump(site + 7);
-    });
-    page.bytes()[site % kPage] = 0xe9;
-    store32(page.bytes() + site % kPage + 1, stub - (site + 5));
-    if (stub == 0 || page.install() != 0) return 0;
-    found |= bit;
-  }
-  return found;
 }
 
 // A loaded object.
@@ -210,27 +174,63 @@ inline i64 hook_glibc(Error& error) {
       (object.is_libc() ? in_libc : in_loader) |= hook_calls(start, end);
     });
   });
-  if ((in_libc & 0xf) == 0xf && (in_loader & 3) == 3) return 0;
+  const auto has_first = [](u32 found, u32 count) { return (~found & ((1U << count) - 1)) == 0; };
+  if (has_first(in_libc, kNeededInLibc) && has_first(in_loader, 2) && hook_any_call() &&
+      hook_close()) {
+    return 0;
+  }
   return fail(error, Cause::unsupported,
-              "this C library makes mmap, mprotect, sigaction or sigaltstack in a way that the "
+              "this C library maps memory, sets handlers or closes files in a way that the "
               "monitor does not know. Domains need a dynamically linked glibc");
 }
 
-// Needs the lock. Code and constants become public, and so do glibc's variables, which even memcpy
-// reads. No domain can write any of it.
+// Needs the lock. Points each `xor register, [rip + from]` in the code at a copy of that word.
+inline bool move_operand(Span code, u64 from, u64 to) {
+  constexpr u64 kSize = 7;
+  for (u64 at = code.start; at + kSize <= code.end; ++at) {
+    const u8* bytes = pointer_to<u8>(at);
+    if (bytes[1] != 0x33 || (bytes[0] & 0xf8) != 0x48 || (bytes[2] & 0xc7) != 0x05 ||
+        at + kSize + peek<i32>(at + 3) != from) {
+      continue;
+    }
+    const auto edit = [&](u8* copy, Stubs&) { return store32(copy + 3, to - (at + kSize)), true; };
+    if (!patch(at, kSize, 0, edit)) return false;
+  }
+  return true;
+}
+
+// Needs the lock. The loader keeps glibc's pointer guard among the constants that become public.
+inline i64 hide_pointer_guard(Error& error) {
+  constexpr u64 kGuardInControlBlock = 0x30;
+  const u64 guard = peek<u64>(address_of(__builtin_thread_pointer()) + kGuardInControlBlock);
+  const Span code = HostSegment(_r_debug.r_brk).span;
+  bool hidden = true;
+  for_each_object([&](const Object& object) {
+    if (!object.is_loader()) return;
+    object.for_each(PT_GNU_RELRO, [&](const auto&, u64 start, u64 end) {
+      for (u64 at = round_up(start, 8); hidden && at < page_of(end); at += 8) {
+        if (peek<u64>(at) != guard) continue;
+        const u64 copy = map_near(at);
+        if (copy != 0) *pointer_to<u64>(copy) = guard;
+        hidden =
+            copy != 0 && move_operand(code, at, copy) && tag(page_of(at), kPage, kReadWrite, 0);
+        if (hidden) *pointer_to<u64>(at) = 0;
+      }
+    });
+  });
+  return hidden ? 0 : fail(error, Cause::out_of_memory, "there is no room for the pointer guard");
+}
+
+// Needs the lock. Code and constants become public. No domain can write any of it.
 inline void publish_constants() {
   const auto publish = [](u64 start, u64 end, int protection) {
     if (start < end) tag(start, end - start, protection, the().public_key);
   };
   for_each_object([&](const Object& object) {
     object.for_each(PT_LOAD, [&](const Elf64_Phdr& header, u64 start, u64 end) {
-      const bool writable = (header.p_flags & PF_W) != 0;
-      if (writable && !object.is_libc()) return;
-      const int protection = (header.p_flags & PF_X) != 0 ? PROT_READ | PROT_EXEC : PROT_READ;
-      if (writable) {
-        object.for_each(PT_GNU_RELRO, [&](const auto&, u64, u64 stop) { start = stop; });
-      }
-      publish(page_of(start), round_up(end, kPage), writable ? kReadWrite : protection);
+      if ((header.p_flags & PF_W) != 0) return;
+      publish(page_of(start), round_up(end, kPage),
+              (header.p_flags & PF_X) != 0 ? PROT_READ | PROT_EXEC : PROT_READ);
     });
     object.for_each(PT_GNU_RELRO, [&](const auto&, u64 start, u64 end) {
       publish(page_of(start), page_of(end), PROT_READ);
@@ -246,6 +246,29 @@ inline i64 measure_clock_pages(Error& error) {
     return 0;
   });
   return result != 0 ? result : static_cast<i64>(size);
+}
+
+// The host's locale is among its variables, and the C locale is a constant. `control` is where the
+// thread variables of a domain end.
+inline void give_c_locale(u64 control) {
+  const u64 distance = control - address_of(__builtin_thread_pointer());
+  const auto copy = [distance](const void* variable) {
+    *pointer_to<u64>(address_of(variable) + distance) = peek<u64>(address_of(variable));
+  };
+  const locale_t plain = newlocale(LC_ALL_MASK, "C", nullptr);
+  const locale_t before = uselocale(plain);
+  copy(__ctype_b_loc());
+  copy(__ctype_tolower_loc());
+  copy(__ctype_toupper_loc());
+  for_each_object([&](const Object& object) {
+    if (!object.is_libc()) return;
+    object.for_each(PT_TLS, [&](const Elf64_Phdr& header, u64, u64) {
+      for (const u64& variable : std::span(pointer_to<u64>(object.tls), header.p_memsz / 8)) {
+        if (variable == address_of(plain)) copy(&variable);
+      }
+    });
+  });
+  uselocale(before);
 }
 
 // A domain's threads start with the thread variables of a new thread of the program.
@@ -267,6 +290,7 @@ inline bool copy_thread_variables() {
     });
   });
   *pointer_to<bool>(image + size - (control - address_of(&jit::runs_in_domain))) = true;
+  give_c_locale(image + size);
   the().tls_image = image;
   the().tls_size = size;
   return true;

@@ -223,21 +223,25 @@ inline i64 rule_confined_inspection(Call& call) {
   return -EACCES;
 }
 
-inline i64 rule_confined_bind(Call& call) {
-  const i64 result = call.impersonate();
-  const u64 size = std::min<u64>(static_cast<u32>(call[2]), sizeof(sockaddr_un));
-  const i64 frozen = result == -EACCES ? call.freeze(call[1], size) : -1;
-  if (frozen < 0) return result;
-  sockaddr_storage storage{};
-  std::memcpy(&storage, pointer_to<void>(frozen), size);
-  const auto& local = reinterpret_cast<sockaddr_un&>(storage);
-  if (local.sun_family == AF_UNIX) report_if_denied(AT_FDCWD, local.sun_path, true, true);
-  return result;
-}
-
 inline i64 deny_network() {
   report_once("the network. To allow it: --network");
   return -EACCES;
+}
+
+inline i64 rule_confined_bind(Call& call) {
+  const u64 size = static_cast<u32>(call[2]);
+  if (size > sizeof(sockaddr_storage)) return -EINVAL;
+  const i64 frozen = call.freeze(call[1], size);
+  if (frozen < 0) return frozen;
+  call[1] = frozen;
+  sockaddr_storage storage{};
+  std::memcpy(&storage, pointer_to<void>(frozen), std::min<u64>(size, sizeof(sockaddr_un)));
+  const auto& local = reinterpret_cast<sockaddr_un&>(storage);
+  if (local.sun_family != AF_UNIX && !call.domain().network) return deny_network();
+  const i64 result = call.impersonate();
+  if (result == -EACCES && local.sun_family == AF_UNIX)
+    report_if_denied(AT_FDCWD, local.sun_path, true, true);
+  return result;
 }
 
 // `address` is the caller's, and `use(address, size)` puts the checked one in its place.

@@ -4,6 +4,8 @@
 
 #include <sys/prctl.h>
 
+#include <charconv>
+
 #include "../monitor/signals.hpp"
 #include "runnable.hpp"
 
@@ -95,6 +97,14 @@ inline i64 path_for_execveat(int base, const char* path, int flags, char (&real)
   return -EACCES;
 }
 
+// Such a path would lead nowhere by the time that the launcher opens it.
+inline bool is_closed_by_exec(std::string_view path) {
+  if (!path.starts_with("/dev/fd/") && !path.starts_with("/proc/self/fd/")) return false;
+  int descriptor = -1;
+  std::from_chars(path.begin() + path.find("fd/") + 3, path.end(), descriptor);
+  return sys(SYS_fcntl, descriptor, F_GETFD) == FD_CLOEXEC;
+}
+
 inline i64 rule_exec(Call& call) {
   const int first = call.number == SYS_execveat ? 1 : 0;
   const int flags = first != 0 ? call.integer(4) : 0;
@@ -104,10 +114,12 @@ inline i64 rule_exec(Call& call) {
   if (path == nullptr) return result;
   if (is_own_program(path) && flags == 0) path = the().policy->program;
   char real[kMaxPath];
-  if (first != 0) {
-    result = path_for_execveat(call.integer(0), path, flags, real);
+  const int base = first != 0 && *path != '/' ? call.integer(0) : AT_FDCWD;
+  const bool needs_name = *path == '\0' || base != AT_FDCWD || is_closed_by_exec(path);
+  if (first != 0 || needs_name) {
+    result = path_for_execveat(base, path, flags, real);
     if (result < 0) return result;
-    if (*path == '\0' || (call.integer(0) != AT_FDCWD && *path != '/')) path = real;
+    if (needs_name) path = real;
   }
   result = check_runnable(path);
   return result != 0 ? result : exec_launcher(call, path, call[first + 1], call[first + 2]);
@@ -148,6 +160,18 @@ inline i64 rule_prctl(Call& call) {
     case PR_SET_DUMPABLE: return call.domain().program ? 0 : -EPERM;
     default: return -EPERM;
   }
+}
+
+// It changes only threads that it could signal, and Landlock keeps those to confined ones.
+inline i64 rule_scheduling(Call& call) {
+  const bool has_kind = call.number == SYS_setpriority || call.number == SYS_ioprio_set;
+  const int one_thread = call.number == SYS_ioprio_set ? 1 : 0;
+  const int tid = call.integer(has_kind ? 1 : 0);
+  const bool is_group =
+      has_kind && (call.integer(0) == one_thread + 1 || call.integer(0) == one_thread + 2);
+  if (!is_group && (tid <= 0 || sys(SYS_tkill, tid, 0) != -EPERM)) return call.impersonate();
+  report_once("changing how a process outside is scheduled. No flag allows it.");
+  return -EPERM;
 }
 
 // A change of identity resets the process to the system's setting for core dumps.

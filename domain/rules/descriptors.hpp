@@ -23,42 +23,44 @@ namespace descriptors {
 
 inline constexpr u32 kLimit = 1 << 20;
 
-// An entry is the owner's key, this bit, and a count of users.
+// An entry is the owner's key, these two bits, and a count of users.
 inline constexpr u32 kOwner = 0xf;
 inline constexpr u32 kClosing = 0x10;
+inline constexpr u32 kFolder = 0x20;  // only the monitor uses it
 inline constexpr u32 kUser = 0x100;
 
-inline std::atomic<u32>& highest() { return the().descriptors[kLimit]; }
+inline std::atomic<u32>& highest() { return anchor.descriptors[kLimit]; }
 
 inline bool is_stream(const Domain& domain, int descriptor) {
   return domain.standard_streams && descriptor >= 0 && descriptor <= 2;
 }
 
 // Passes on a failure.
-inline i64 adopt(const Domain& domain, i64 descriptor) {
+inline i64 adopt(const Domain& domain, i64 descriptor, u32 kind = 0) {
   if (descriptor < 0) return descriptor;
   if (descriptor >= kLimit) {
     sys(SYS_close, descriptor);
     return -EMFILE;
   }
   sys(SYS_fcntl, descriptor, F_SETFD, FD_CLOEXEC);
-  the().descriptors[descriptor] = domain.key;
+  anchor.descriptors[descriptor] = domain.key | kind;
   for (u32 seen = highest(); seen < descriptor;) highest().compare_exchange_weak(seen, descriptor);
   return descriptor;
 }
 
-inline bool pin(const Domain& domain, int descriptor) {
+inline bool pin(const Domain& domain, int descriptor, u32 kind = 0) {
   if (static_cast<u32>(descriptor) >= kLimit) return false;
-  std::atomic<u32>& entry = the().descriptors[descriptor];
+  std::atomic<u32>& entry = anchor.descriptors[descriptor];
   for (u32 seen = entry;;) {
     const int owner = static_cast<int>(seen & kOwner);
-    if (owner == 0 || !domain.rules(owner) || (seen & kClosing) != 0) return false;
+    if (owner == 0 || !domain.rules(owner) || (seen & (kClosing | kFolder)) != kind) return false;
+    if (kind == kFolder && owner != domain.key) return false;
     if (entry.compare_exchange_weak(seen, seen + kUser)) return true;
   }
 }
 
 inline void unpin(int descriptor) {
-  std::atomic<u32>& entry = the().descriptors[descriptor];
+  std::atomic<u32>& entry = anchor.descriptors[descriptor];
   const u32 left = entry -= kUser;
   if (left >= kUser || (left & kClosing) == 0) return;
   entry = 0;
@@ -67,13 +69,39 @@ inline void unpin(int descriptor) {
 
 inline void close_all(int key) {
   for (u32 descriptor = 0; descriptor <= highest(); ++descriptor) {
-    std::atomic<u32>& entry = the().descriptors[descriptor];
+    std::atomic<u32>& entry = anchor.descriptors[descriptor];
     u32 seen = entry;
     const auto is_open = [&] { return static_cast<int>(seen & (kOwner | kClosing)) == key; };
     // An ancestor may be using it, and must not find it under the key's next owner.
     while (is_open() && !entry.compare_exchange_weak(seen, (seen | kClosing) + kUser)) {
     }
     if (is_open()) unpin(static_cast<int>(descriptor));
+  }
+}
+
+inline bool any_owned(u32 first, u32 last) {
+  for (u32 descriptor = first; descriptor <= std::min(last, highest().load()); ++descriptor) {
+    if (anchor.descriptors[descriptor] != 0) return true;
+  }
+  return false;
+}
+
+// For the host. False if a call is using it, which will close it when it ends.
+inline bool take_back(u32 descriptor) {
+  std::atomic<u32>& entry = anchor.descriptors[descriptor];
+  for (u32 seen = entry;;) {
+    const u32 next = seen < kUser && (seen & kClosing) == 0 ? 0 : seen | kClosing;
+    if (entry.compare_exchange_weak(seen, next)) return next == 0;
+  }
+}
+
+// In the child of a fork, where their threads are gone.
+inline void forget_users() {
+  for (u32 descriptor = 0; descriptor <= highest(); ++descriptor) {
+    std::atomic<u32>& entry = anchor.descriptors[descriptor];
+    if (entry < kUser) continue;
+    entry = entry % kUser + kUser;
+    unpin(static_cast<int>(descriptor));
   }
 }
 
@@ -95,6 +123,12 @@ class Pins {
     }
     if (!PRIVBOX_DOMAIN_PROTECTS(descriptors) || domain_.is_host()) return true;
     return stream_will_do && descriptors::is_stream(domain_, descriptor);
+  }
+
+  bool add_folder() {
+    if (!descriptors::pin(domain_, domain_.folder, descriptors::kFolder)) return false;
+    pinned_[count_++] = domain_.folder;
+    return true;
   }
 
  private:
@@ -129,7 +163,7 @@ inline i64 rule_adopt(Call& call) { return descriptors::adopt(call.domain(), cal
 // It is pinned, and the last user closes it.
 inline i64 rule_close(Call& call) {
   if (!descriptors::pin(call.domain(), call.integer(0))) return -EBADF;
-  the().descriptors[call.integer(0)] |= descriptors::kClosing;
+  anchor.descriptors[call.integer(0)] |= descriptors::kClosing;
   descriptors::unpin(call.integer(0));
   return 0;
 }

@@ -166,6 +166,7 @@ inline i64 open_for(const Domain& domain, int base, const char* path, u64 flags,
   const bool from_base = base != AT_FDCWD && path[0] != '/';
   Pins pins(domain);
   if (from_base && !pins.add(base, false)) return -EBADF;
+  if (!from_base && domain.files == Files::folder && !pins.add_folder()) return -EBADF;
   if ((flags & O_PATH) != 0) flags &= O_PATH | O_DIRECTORY | O_NOFOLLOW;
   const bool creates = (flags & O_CREAT) != 0 || (flags & O_TMPFILE) == O_TMPFILE;
   open_how how{flags | O_CLOEXEC, creates ? mode & 0777 : 0, RESOLVE_NO_MAGICLINKS};

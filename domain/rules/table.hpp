@@ -8,6 +8,7 @@
 #include "confined_process.hpp"
 #include "memory.hpp"
 #include "process.hpp"
+#include "readiness.hpp"
 #include "signals.hpp"
 
 namespace privbox::monitor {
@@ -68,9 +69,9 @@ inline constexpr std::array<Rule, kCalls> kRules = [] {
   FREE(futex) FREE(getrandom) FREE(getcpu) FREE(membarrier) FREE(capget)
   FREE(sched_getaffinity) FREE(sched_getparam) FREE(sched_getscheduler) FREE(sched_getattr)
   FREE(sched_get_priority_max) FREE(sched_get_priority_min) FREE(sched_rr_get_interval)
-  FREE(poll) FREE(select) PROGRAM(futex_waitv)
-  RULE(ppoll, &rule_without_mask<3>, &rule_with_mask<3>)
-  RULE(pselect6, &rule_without_mask<5>, &rule_with_mask<5>)
+  RULE(poll, &rule_poll, pass) RULE(select, &rule_select, pass) PROGRAM(futex_waitv)
+  RULE(ppoll, &rule_poll, &rule_with_mask<3>)
+  RULE(pselect6, &rule_select, &rule_with_mask<5>)
 
   // Memory.
   RULE(mmap, &rule_library_mmap, &rule_mmap)
@@ -200,9 +201,10 @@ inline constexpr std::array<Rule, kCalls> kRules = [] {
   BOTH(exit, &rule_exit) BOTH(exit_group, &rule_exit) BOTH(set_tid_address, &rule_set_tid_address)
   BOTH(arch_prctl, &rule_arch_prctl) BOTH(prctl, &rule_prctl) BOTH(prlimit64, &rule_prlimit)
   PROGRAM(wait4) PROGRAM(waitid) PROGRAM(pidfd_open) PROGRAM(setsid) PROGRAM(setpgid)
-  PROGRAM(setrlimit) PROGRAM(setpriority) PROGRAM(sched_setaffinity) PROGRAM(sched_setparam)
-  PROGRAM(sched_setscheduler) PROGRAM(ioprio_get) PROGRAM(ioprio_set) PROGRAM(setgroups)
-  PROGRAM(capset)
+  PROGRAM(setrlimit) PROGRAM(ioprio_get) PROGRAM(setgroups) PROGRAM(capset)
+  RULE(setpriority, deny, &rule_scheduling) RULE(ioprio_set, deny, &rule_scheduling)
+  RULE(sched_setaffinity, deny, &rule_scheduling) RULE(sched_setparam, deny, &rule_scheduling)
+  RULE(sched_setscheduler, deny, &rule_scheduling)
   RULE(setuid, deny, &rule_credentials) RULE(setgid, deny, &rule_credentials)
   RULE(setreuid, deny, &rule_credentials) RULE(setregid, deny, &rule_credentials)
   RULE(setresuid, deny, &rule_credentials) RULE(setresgid, deny, &rule_credentials)

@@ -176,7 +176,7 @@ class domain {
     return request(monitor::Op::grant, memory.id_, static_cast<monitor::u64>(access));
   }
 
-  // Gives the domain a duplicate, and returns that one's number. Only the domain may close it.
+  // Gives the domain a duplicate, and returns that one's number.
   Result<int> share(int descriptor) const {
     Error error;
     const monitor::i64 given =

@@ -2,9 +2,14 @@
 add_library(domain_plugin MODULE plugin.c)
 target_link_options(domain_plugin PRIVATE -Wl,-z,lazy)
 
-add_executable(domain_tests domain_test.cpp files_test.cpp filter_test.cpp library_test.cpp
-  signal_test.cpp)
+add_executable(domain_tests domain_test.cpp files_test.cpp filter_test.cpp host_test.cpp
+  library_test.cpp signal_test.cpp)
 target_link_libraries(domain_tests PRIVATE privbox::compiled GTest::gtest_main)
+foreach(place RANGE 3)
+  add_library(domain_among_code_${place} MODULE among_code.c)
+  target_compile_definitions(domain_among_code_${place} PRIVATE PLACE=${place})
+  add_dependencies(domain_tests domain_among_code_${place})
+endforeach()
 
 # With a monitor whose defences can be turned off. No other target has one.
 add_executable(bypass_tests bypass_code_test.cpp bypass_memory_test.cpp bypass_process_test.cpp
@@ -27,6 +32,8 @@ target_link_libraries(domain_with_box PRIVATE privbox::privbox)
 target_compile_options(domain_with_box PRIVATE -O0)
 add_executable(domain_confined confined.c)
 add_executable(domain_like_linux like_linux.c)
+add_executable(domain_static like_linux.c)
+target_link_options(domain_static PRIVATE -static)
 
 find_program(PRIVBOX_PYTHON python3 HINTS /usr/bin REQUIRED)
 set(programs env PYTHONPATH=${PROJECT_SOURCE_DIR}/tools/lib PRIVBOX_BUILD_DIR=${PROJECT_BINARY_DIR}

@@ -230,12 +230,18 @@ TEST_F(Bypass, NoOtherSequenceStays) {
   EXPECT_EQ(in_child(count_others), 0);
 }
 
+// Without unwind tables, only a call shows that there is a function 1 KiB into the page.
+void fill_page_and_call_into_it(void* page) {
+  std::memset(page, 0x90, kPageSize);
+  std::memcpy(page, "\xe8\xfb\x03\0\0", 5);
+}
+
 // 32-bit code would end this one early, and run its displacement before any check.
 TEST_F(Bypass, AnXrstorWithPrefixesBecomesATrap) {
   const auto first_bytes = [] {
     const domain one = make();
     auto* code = reinterpret_cast<unsigned char*>(*one.call(map, 1));
-    std::memset(code, 0x90, kPageSize);
+    fill_page_and_call_into_it(code);
     std::memcpy(code + 1024, "\x31\xd2\x65\x67\x0f\x90\xac\x24\x00\xff\xe3\x00", 12);
     code[1029] = 0xae;
     return *one.call(make_code, reinterpret_cast<long>(code)) == 0 ? code[1027] : 0;
@@ -257,7 +263,7 @@ TEST_F(Bypass, AccidentalSequencesKeepTheirMeaning) {
     const domain one = make();
     for (const Bytes& code : cases) {
       const long start = *one.call(map, 0x1000) + 1024;
-      std::memset(reinterpret_cast<void*>(start - 1024), 0x90, kPageSize);
+      fill_page_and_call_into_it(reinterpret_cast<void*>(start - 1024));
       std::memcpy(reinterpret_cast<void*>(start), code.data(), code.size());
       std::memcpy(reinterpret_cast<void*>(start + kFar + 5), "\xb8\x2a\0\0\0\xc3", 6);
       if (*one.call(make_code, start - 1024) + *one.call(make_code, (start + kFar) & -kPageSize) !=

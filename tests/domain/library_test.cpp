@@ -140,6 +140,21 @@ TEST_F(Libraries, WithAccidentalSequencesStillCompute) {
   EXPECT_EQ(std::memcmp(digest, "\x66\xc7\xf0\xf4\x62\xee\xed\xd9", 8), 0);
 }
 
+TEST_F(Libraries, WithThoseBytesInATableAreRefusedAndNeverChanged) {
+  for (int place = 0; place < 4; ++place) {
+    const auto path = std::filesystem::path(PLUGIN).replace_filename("libdomain_among_code_" +
+                                                                     std::to_string(place) + ".so");
+    ASSERT_TRUE(exists(path));
+    const domain one = make();
+    void* in_host = dlopen(path.c_str(), RTLD_NOW);
+    EXPECT_EQ(in_host != nullptr, place == 0) << place;
+    ASSERT_EQ(static_cast<bool>(one.load(path.c_str())), place == 0) << place;
+    if (place != 0) continue;
+    EXPECT_EQ(*(*one.gate<int()>("value"))() >> 8, 0x2aef01);
+    dlclose(in_host);
+  }
+}
+
 TEST_F(Libraries, StillLoadInTheHost) {
   void* library = dlopen(PLUGIN, RTLD_LAZY);
   ASSERT_NE(library, nullptr) << dlerror();

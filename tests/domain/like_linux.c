@@ -248,6 +248,8 @@ static void run_with_loader(int index) {
 static void run_at(int index) {
   const int file = open("/bin/true", O_PATH | O_CLOEXEC);
   const int here = open(".", O_PATH);
+  char by_number[32];
+  snprintf(by_number, sizeof by_number, "/proc/self/fd/%d", file);
   const struct {
     const char* path;
     int base, flags;
@@ -259,7 +261,8 @@ static void run_at(int index) {
                {"soft", here, 1},
                {"soft", 99, 0},
                {"soft", file, 0},
-               {"", here, AT_EMPTY_PATH}};
+               {"", here, AT_EMPTY_PATH},
+               {by_number, AT_FDCWD, 0}};
   char* words[] = {"true", NULL};
   printf(" %s", outcome(execveat(calls[index].base, calls[index].path, words, environ,
                                  calls[index].flags)));
@@ -306,7 +309,7 @@ int main(int count, char** words) {
   for (int index = 0; index < 12; ++index) in_child("script", run_script, index);
   for (int length = 5; length <= 6; ++length) in_child("chain", run_chain, length);
   for (int index = 0; index < 3; ++index) in_child("loader", run_with_loader, index);
-  for (int index = 0; index < 9; ++index) in_child("execveat", run_at, index);
+  for (int index = 0; index < 10; ++index) in_child("execveat", run_at, index);
   for (int number = 1023; number <= 1024; ++number) in_child("descriptor", use_descriptor, number);
   return 0;
 }

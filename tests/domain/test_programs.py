@@ -201,11 +201,24 @@ class Confine(WithDomains):
 
     def test_an_inherited_socket_is_no_way_to_the_network(self):
         listener = self.enterContext(socket.create_server(("127.0.0.1", 0)))
-        script = f"import socket; socket.socket(fileno=0).connect({listener.getsockname()})"
-        command = confine("--", "/usr/bin/python3", "-IS", "-c", script)
-        with socket.socket() as given:
-            result = subprocess.run(command, stdin=given, capture_output=True, check=False)
-        self.assertIn(b"PermissionError", result.stderr)
+        for use in f"connect({listener.getsockname()})", "bind(('127.0.0.1', 0))":
+            script = f"import _socket; _socket.socket(fileno=0).{use}"
+            command = confine("--", "/usr/bin/python3", "-IS", "-c", script)
+            with socket.socket() as given:
+                result = subprocess.run(command, stdin=given, capture_output=True, check=False)
+            self.assertIn(b"PermissionError", result.stderr)
+
+    def test_only_confined_processes_can_be_slowed(self):
+        other = self.enterContext(subprocess.Popen(["cat"], stdin=subprocess.PIPE))
+        before = os.getpriority(os.PRIO_PROCESS, other.pid)
+        result = self.shell(f"renice -n 19 -p $$ && ! renice -n 19 -p {other.pid}")
+        self.assertEqual(result.returncode, 0, result)
+        self.assertEqual(os.getpriority(os.PRIO_PROCESS, other.pid), before)
+
+    def test_a_static_program_runs(self):
+        program = built("bin/domain_static")
+        result = run(confine("--read", program, "--", program, "show"))
+        self.assertIn(str(program), result.stdout, result)
 
     def test_a_limit_that_stops_it_is_named(self):
         # Root has no limit on processes. This user can still reach the build.

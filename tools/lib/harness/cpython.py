@@ -41,7 +41,7 @@ def wrapper(side: str, scratch: Path, library: Path) -> list[str | Path]:
     if side == "run":
         return [built("bin/privbox"), "run", "--all", "--mode", "user", "--"]
     flags: list[str | Path] = ["--dir", scratch, "--read", library, "--read", CASES]
-    return [built("bin/privbox"), "confine", *flags, "--"]
+    return [built("bin/privbox"), "confine", "--network", *flags, "--"]
 
 
 def ending_of(process: subprocess.Popen[bytes], verdicts: Path, timeout: int) -> str:

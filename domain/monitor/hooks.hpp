@@ -1,0 +1,115 @@
+// SPDX-License-Identifier: MIT
+// Patches glibc, so that the system calls which could undo a domain go to on_host_call.
+#pragma once
+
+#include "host.hpp"
+
+namespace privbox::monitor {
+
+// glibc must have a place for each of the first kNeededInLibc, and the loader for the first two.
+inline constexpr u32 kHooked[] = {
+    SYS_mmap, SYS_mprotect, SYS_rt_sigaction,  SYS_sigaltstack, SYS_close_range, SYS_dup2,
+    SYS_dup3, SYS_close,    SYS_pkey_mprotect, SYS_shmat,       SYS_personality};
+inline constexpr u32 kNeededInLibc = 8;
+inline constexpr u8 kMoveToEax = 0xb8;
+
+// Afterwards ZF is set if the call is still to be made.
+inline void call_hook(Stub& out) {
+  const u64 hook = address_of(label::host_hook);
+  out.bytes({0x48, 0x8d, 0x64, 0x24, 0x80, 0x49, 0xbb});  // lea rsp, [rsp-128]; mov r11,
+  out.bytes(&hook, sizeof hook);
+  out.bytes({0x41, 0xff, 0xd3, 0x48, 0x8d, 0xa4, 0x24, 0x80, 0, 0, 0});  // call r11; lea back
+}
+
+// Needs the lock. `site` is an instruction of five bytes before a SYSCALL. `select` writes the code
+// that jumps five bytes on if the hook is wanted.
+template <class Select>
+bool hook_site(u64 site, Select select) {
+  return divert(site, 0, [&](Stub& out) {
+    out.bytes(pointer_to<u8>(site), 5);
+    select(out);
+    out.jump(site + 5);
+    call_hook(out);
+    out.bytes({0x75, 0x05});  // jnz +5
+    out.jump(site + 5);
+    out.jump(site + 7);
+  });
+}
+
+// Needs the lock. Hooks each `mov eax, number; syscall`. Returns a bit for each kind that it found.
+inline u32 hook_calls(u64 start, u64 end) {
+  const auto kind_at = [&](const u8* call) {
+    return std::ranges::find(kHooked, peek<u32>(address_of(call - 4))) - kHooked;
+  };
+  const auto is_hooked = [&](const u8* call) {
+    return call[-5] == kMoveToEax && kind_at(call) != std::ssize(kHooked);
+  };
+  u32 found = 0;
+  const u8* code = pointer_to<u8>(start);
+  for (u64 at = 5; (at = find_opcode(code, end - start, at, 5, 5, 2, is_hooked)) < end - start;
+       at += 2) {
+    const u32 number = kHooked[kind_at(code + at)];
+    found |= 1U << kind_at(code + at);
+    const auto select = [number](Stub& out) {
+      if (!takes_protection(number)) return out.bytes({0xeb, 0x05});  // jmp +5
+      out.bytes({0xf6, 0xc2, PROT_EXEC, 0x75, 0x05});                 // test dl, PROT_EXEC; jnz +5
+    };
+    if (!hook_site(start + at - 5, select)) return 0;
+  }
+  return found;
+}
+
+// Calls `visit(instruction, the one before it)` along one of glibc's functions.
+template <class Visit>
+void for_each_step(const char* name, Visit visit) {
+  const Symbols symbols(*object_at(anchor.restorer));
+  const Elf64_Sym* symbol = symbols.find(name);
+  if (symbol == nullptr) return;
+  const u64 entry = symbols.address(*symbol);
+  const Code code{{entry, entry + symbol->st_size}, pointer_to<u8>(entry)};
+  Span before{entry, entry};
+  for (Instruction instruction; instruction.decode(code, before.end); before = instruction.span) {
+    visit(instruction, before);
+  }
+}
+
+// Needs the lock. In syscall(), the number is a variable.
+inline bool hook_any_call() {
+  const auto select = [](Stub& out) {
+    u64 left = std::size(kHooked);
+    for (const u32 number : kHooked) {
+      out.bytes({0x3d});  // cmp eax, number; je
+      out.bytes(&number, sizeof number);
+      out.bytes({0x74, static_cast<u8>(--left * 7 + 5)});
+    }
+  };
+  bool hooked = false;
+  for_each_step("syscall", [&](const Instruction& instruction, Span before) {
+    if (instruction.mnemonic != ZYDIS_MNEMONIC_SYSCALL) return;
+    hooked = before.size() == 5 && hook_site(before.start, select);
+  });
+  return hooked;
+}
+
+// Needs the lock. Since glibc 2.41, close() calls a function that makes any call which can be
+// cancelled. The hook goes between the two.
+inline bool hook_close() {
+  bool makes_it_itself = false;
+  u64 site = 0;
+  u64 callee = 0;
+  for_each_step("close", [&](const Instruction& instruction, Span) {
+    makes_it_itself = makes_it_itself || instruction.mnemonic == ZYDIS_MNEMONIC_SYSCALL;
+    if (instruction.meta.category != ZYDIS_CATEGORY_CALL || site != 0) return;
+    site = instruction.span.start;
+    callee = instruction.branch_target();
+  });
+  const auto write = [callee](Stub& out) {
+    out.bytes({kMoveToEax, SYS_close, 0, 0, 0});
+    call_hook(out);
+    out.bytes({0x74, 0x01, 0xc3});  // jz +1; ret
+    out.jump(callee);
+  };
+  return makes_it_itself || (callee != 0 && divert(site, 0, write, kCallOpcode));
+}
+
+}  // namespace privbox::monitor
