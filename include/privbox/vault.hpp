@@ -3,9 +3,11 @@
 #pragma once
 
 #include <cerrno>
+#include <cstdio>
 #include <exception>
 #include <span>
 #include <type_traits>
+#include <utility>
 
 #include "vault.h"
 
@@ -31,10 +33,11 @@ class Error : public std::exception {
 
 namespace detail {
 
-[[noreturn]] inline void fail([[maybe_unused]] long code, [[maybe_unused]] const char* text) {
+[[noreturn]] inline void fail([[maybe_unused]] long code, const char* text) {
 #ifdef __cpp_exceptions
   throw Error(static_cast<int>(code), text);
 #else
+  std::fprintf(stderr, "privbox: %s\n", text);
   std::terminate();
 #endif
 }
@@ -54,9 +57,60 @@ inline constexpr bool kIsPlainData =
 template <class T>
 inline constexpr bool kIsPlainData<const T> = kIsPlainData<T>;
 
+template <class T>
+constexpr bool hides_pointer_or_bool();
+
+// Between braces, this initialises any member: the member's first number, if it has parts.
+template <std::size_t>
+struct AnyScalar {
+  template <class T, class = std::enable_if_t<std::is_scalar_v<T>>>
+  operator T() const;
+};
+
+// Initialises only a member that is a pointer or a bool, or holds one, or an array of such.
+struct PointerOrBool {
+  template <class T,
+            class = std::enable_if_t<std::is_pointer_v<T> || std::is_member_pointer_v<T> ||
+                                     std::is_same_v<T, bool> || hides_pointer_or_bool<T>()>>
+  operator T() const;
+};
+
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wmissing-braces"
+#pragma GCC diagnostic ignored "-Wmissing-field-initializers"
+template <class T, std::size_t... kPassed>
+constexpr bool search_members(std::index_sequence<kPassed...> /*passed*/) {
+  constexpr bool kFound = requires { T{{AnyScalar<kPassed>{}}..., PointerOrBool{}}; };
+  constexpr bool kHasMore = requires { T{{AnyScalar<kPassed>{}}..., {AnyScalar<0>{}}}; };
+  if constexpr (kFound || !kHasMore) {
+    return kFound;
+  } else {
+    return search_members<T>(std::make_index_sequence<sizeof...(kPassed) + 1>());
+  }
+}
+#pragma GCC diagnostic pop
+
+// Ring 3 chooses every bit, so it could aim such a member at any secret. C++20 can look into a
+// struct only by trying to initialise it.
+template <class T>
+constexpr bool hides_pointer_or_bool() {
+  if constexpr (std::is_class_v<T> && std::is_aggregate_v<T>) {
+    return search_members<T>(std::index_sequence<>());
+  } else {
+    return false;
+  }
+}
+
+template <class T>
+struct Inspected {
+  static_assert(!hides_pointer_or_bool<std::remove_const_t<T>>(),
+                "Ring 3 chooses every bit of a privcall's struct, so it may hold no pointer and no "
+                "bool. Use an integer, or pass a std::span beside it.");
+};
+
 // How a parameter crosses: a number in a word, other data by its address, a span by two words.
 template <class T>
-struct Wire {
+struct Wire : Inspected<T> {
   static_assert(kIsPlainData<T>,
                 "A privcall takes numbers, structs without padding or pointers, and std::span of "
                 "those. For a pointer or a string, write std::span<const T> or std::span<T>.");
@@ -73,7 +127,7 @@ struct Wire {
 };
 
 template <class T>
-struct Wire<std::span<T>> {
+struct Wire<std::span<T>> : Inspected<T> {
   static_assert(kIsPlainData<T> && !std::is_same_v<const T, const bool>,
                 "A privcall's std::span holds numbers, or structs without padding or pointers.");
   static constexpr int kWords = 2;

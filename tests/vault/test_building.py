@@ -23,6 +23,10 @@ MISUSES = {
         "Call<0, int(const char*)> call;": "write std::span<const T>",
         "Call<0, int(std::string_view)> call;": "write std::span<const T>",
         "struct Padded { char a; long b; }; Call<0, Padded()> call;": "without padding",
+        "struct A { long n; const char* text; }; Call<0, int(A)> call;": "no pointer and no bool",
+        "struct A { char n[9]; bool f[3]; }; Call<0, int(A)> call;": "no pointer and no bool",
+        "struct A { long n; int* p; }; struct B { A a[2]; }; struct C { long n; B b; };"
+        "Call<0, int(std::span<const C>)> call;": "no pointer and no bool",
         "using S = std::span<char>; Call<0, long(S, S, S)> call;": "six words",
         "Call<0, int(int)> call; PRIVCALL_BIND(call, [] { return 0; });": "the parameters and",
     },
@@ -63,6 +67,12 @@ int main(void) {
 }
 """
 
+FAILING_CALL = """#include <privbox/vault.hpp>
+privbox_vault_outcome privbox_vault_call(uint64_t, const uint64_t*) { return {-EFAULT, 0}; }
+const char* privbox_vault_error() { return ""; }
+int main() { privbox::vault::Call<0, void()>()(); }
+"""
+
 
 def run(*command, **options):
     return subprocess.run(command, capture_output=True, text=True, check=False, **options)
@@ -92,6 +102,15 @@ class Building(unittest.TestCase):
                         result = run(*command, input=PREAMBLES[language] + source)
                         self.assertNotEqual(result.returncode, 0)
                         self.assertIn(advice, result.stderr)
+
+    def test_without_exceptions_a_failure_names_its_cause(self):
+        program = Path(self.enterContext(tempfile.TemporaryDirectory())) / "program"
+        flags = ("-std=c++20", "-fno-exceptions", f"-I{ROOT / 'include'}", "-x", "c++", "-")
+        compiled = run("g++", *flags, "-o", program, input=FAILING_CALL)
+        self.assertEqual(compiled.returncode, 0, compiled.stderr)
+        result = run(program, cwd=program.parent)
+        self.assertNotEqual(result.returncode, 0)
+        self.assertIn("privbox: an argument of the privcall is not accessible", result.stderr)
 
     def test_a_c_project_with_an_installed_copy(self):
         project = Path(self.enterContext(tempfile.TemporaryDirectory(suffix=" vault")))
