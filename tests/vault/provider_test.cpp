@@ -5,6 +5,8 @@
 #include <openssl/encoder.h>
 #include <openssl/err.h>
 #include <openssl/pem.h>
+#include <openssl/pkcs12.h>
+#include <openssl/provider.h>
 #include <openssl/ssl.h>
 #include <openssl/store.h>
 
@@ -88,6 +90,20 @@ Key load_path(const std::string& path) {
 
 Key load(const std::string& contents) { return load_path(write_file("key", contents)); }
 
+Key read_pem(BIO* bio) {
+  Key key(PEM_read_bio_PrivateKey(bio, nullptr, nullptr, nullptr), EVP_PKEY_free);
+  BIO_free(bio);
+  return key;
+}
+
+Key read_pem(const std::string& text) {
+  return read_pem(BIO_new_mem_buf(text.data(), text.size()));
+}
+
+std::string each_line(const std::string& text, const std::string& replacement) {
+  return std::regex_replace(text, std::regex("(.*)\n"), replacement);
+}
+
 std::string refusal(const std::string& contents) { return load(contents) ? "it loaded" : errors(); }
 
 std::shared_ptr<X509> certificate(const Key& signer) {
@@ -160,6 +176,44 @@ TEST(Provider, LoadsEveryForm) {
       }
     }
   }
+}
+
+TEST(Provider, FindsTheKeyThatOpenSslFinds) {
+  const std::string text = encode(original("P-256"));
+  const std::string old = encode(original("ED25519"));
+  const std::string mark = "\xef\xbb\xbf";
+  for (const std::string& file :
+       {each_line(old, "#$1\n") + text, each_line(old, "  $1\n") + text, "# " + old + text,
+        "Keep the -----BEGIN line\n" + text, "-----BEGIN PRIVATE KEY----- is next\n" + text,
+        mark + text, each_line(text, "$1 \t\n"), each_line(text, "$1\xc2\xa0\r\n"), text + old,
+        std::regex_replace(old, std::regex("PRIVATE"), "OPENSSH PRIVATE") + text}) {
+    EXPECT_TRUE(signs_as(read_pem(file), original("P-256"))) << file;
+    EXPECT_TRUE(signs_as(load(file), original("P-256"))) << file;
+  }
+}
+
+TEST(Provider, TakesAnUntidyKeyIfThereIsNoOther) {
+  const std::string text = encode(original("P-256"));
+  for (const std::string& file : {each_line(text, "\t $1\n"), each_line(text, "$1 "),
+                                  each_line(text, "$1\r"), "-----END CERTIFICATE-----" + text}) {
+    EXPECT_TRUE(signs_as(load(file), original("P-256"))) << file;
+  }
+}
+
+TEST(Provider, NamesAFormThatItDoesNotRead) {
+  const Key key = original("P-256");
+  const std::string text = encode(key);
+  EXPECT_THAT(refusal(each_line(text, "# $1\n")), HasSubstr("commented out or quoted"));
+  EXPECT_THAT(refusal("{\"key\": \"" + each_line(text, "$1\\n")), HasSubstr("or quoted"));
+  EXPECT_THAT(refusal(std::regex_replace(text, std::regex("PRIVATE"), "OPENSSH PRIVATE")),
+              HasSubstr("ssh-keygen"));
+  std::string wide = "\xff\xfe";
+  for (const char letter : text) wide += {letter, '\0'};
+  EXPECT_THAT(refusal(wide), HasSubstr("UTF-16"));
+  const std::shared_ptr<PKCS12> bundle(
+      PKCS12_create("", nullptr, key.get(), nullptr, nullptr, -1, -1, 1, 1, 0), PKCS12_free);
+  EXPECT_THAT(refusal(capture([&](BIO* bio) { i2d_PKCS12_bio(bio, bundle.get()); })),
+              HasSubstr("PKCS#12"));
 }
 
 TEST(Provider, NamesWhatIsWrongWithAFile) {

@@ -24,6 +24,13 @@ std::string describe(long problem) {
     case SIGNER_ENCRYPTED:
       return "the key is encrypted, and its password would pass through ring 3. Decrypt it with "
              "`openssl pkey`";
+    case SIGNER_COMMENTED_OUT:
+      return "the key is commented out or quoted. Its BEGIN must start a line";
+    case SIGNER_UTF16: return "the file is UTF-16. Convert it with `iconv -f UTF-16 -t UTF-8`";
+    case SIGNER_PKCS12:
+      return "the file is PKCS#12. Take the key out with `openssl pkcs12 -nocerts -noenc`";
+    case SIGNER_OPENSSH:
+      return "the key is in OpenSSH's own form. Convert a copy with `ssh-keygen -p -m PKCS8`";
     case SIGNER_BAD_PEM: return "the key is damaged: its PEM is cut short or is not base64";
     case SIGNER_BAD_DER: return "the key is damaged: its DER is cut short or malformed";
     case SIGNER_INCONSISTENT: return "the key is damaged: its private and public parts disagree";

@@ -32,6 +32,24 @@ static bool equals(struct bytes text, const char* word) {
   return text.size == strlen(word) && find(text, word) != NULL;
 }
 
+static bool starts_with(struct bytes text, const char* word) {
+  return text.size >= strlen(word) && memcmp(text.data, word, strlen(word)) == 0;
+}
+
+static bool ends_with(struct bytes text, const char* word) {
+  return text.size >= strlen(word) &&
+         equals(from(text, text.data + text.size - strlen(word)), word);
+}
+
+/* Takes a line from the text. OpenSSL drops all but visible ASCII from its end. */
+static struct bytes take_line(struct bytes* text) {
+  const uint8_t* newline = find(*text, "\n");
+  struct bytes line = newline != NULL ? until(*text, newline + 1) : *text;
+  *text = from(*text, line.data + line.size);
+  while (line.size > 0 && (int8_t)line.data[line.size - 1] <= ' ') --line.size;
+  return line;
+}
+
 static int parse_rsa(struct key* key, struct bytes der) {
   key->type = SIGNER_RSA;
   key->rsa = d2i_RSAPrivateKey(NULL, &der.data, (long)der.size);
@@ -129,7 +147,16 @@ static size_t sequence_size(struct bytes der) {
   return (size_t)(contents - der.data) + (size_t)size;
 }
 
+/* A SEQUENCE that begins with the version 3 and another SEQUENCE. */
+static bool is_pkcs12(struct bytes der) {
+  enum { LONG_FORM = 0x80 };
+  if (der.size < 2 || der.data[0] != (V_ASN1_SEQUENCE | V_ASN1_CONSTRUCTED)) return false;
+  const size_t header = 2 + (der.data[1] > LONG_FORM ? der.data[1] - LONG_FORM : 0);
+  return header < der.size && starts_with(from(der, der.data + header), "\x02\x01\x03\x30");
+}
+
 static int parse_der(struct key* key, struct bytes der) {
+  if (is_pkcs12(der)) return -SIGNER_PKCS12;
   while (der.size > 0 && der.data[0] == (V_ASN1_SEQUENCE | V_ASN1_CONSTRUCTED)) {
     const size_t size = sequence_size(der);
     if (size == 0) return -SIGNER_BAD_DER;
@@ -147,9 +174,14 @@ static int parse_base64(struct key* key, struct bytes text) {
   if (decoder != NULL && der != NULL) {
     int size = 0;
     int rest = 0;
+    for (struct bytes left = text; left.size > 0;) {
+      const struct bytes line = take_line(&left);
+      memcpy(der + size, line.data, line.size);
+      size += (int)line.size;
+    }
     problem = -SIGNER_BAD_PEM;
     EVP_DecodeInit(decoder);
-    if (EVP_DecodeUpdate(decoder, der, &size, text.data, (int)text.size) >= 0 &&
+    if (EVP_DecodeUpdate(decoder, der, &size, der, size) >= 0 &&
         EVP_DecodeFinal(decoder, der + size, &rest) == 1) {
       problem = parse_der_object(key, (struct bytes){der, (size_t)size + (size_t)rest});
     }
@@ -171,21 +203,56 @@ static int parse_pem_block(struct key* key, struct bytes label, struct bytes res
       equals(label, "EC PRIVATE KEY")) {
     return parse_base64(key, body);
   }
-  return -SIGNER_UNSUPPORTED;
+  return equals(label, "OPENSSH PRIVATE KEY") ? -SIGNER_OPENSSH : -SIGNER_UNSUPPORTED;
+}
+
+/* From the worst to the best. OpenSSL reads only the best, so that one wins wherever it stands. */
+enum standing { ABSENT, COMMENTED_OUT, FOREIGN, UNTIDY, TIDY };
+
+/* By the text before a key's BEGIN and after its label's dashes. */
+static enum standing standing_of(struct bytes before, struct bytes label, struct bytes after) {
+  static const char kByteOrderMark[] = "\xef\xbb\xbf";
+  if (ends_with(before, kByteOrderMark)) before.size -= strlen(kByteOrderMark);
+  const bool tidy = (before.size == 0 || ends_with(before, "\n")) && take_line(&after).size == 0;
+  while (ends_with(before, " ") || ends_with(before, "\t")) --before.size;
+  if (before.size != 0 && !ends_with(before, "\n") && !ends_with(before, "\r") &&
+      !ends_with(before, "-----")) {
+    return COMMENTED_OUT;
+  }
+  if (equals(label, "OPENSSH PRIVATE KEY")) return FOREIGN;
+  return tidy ? TIDY : UNTIDY;
+}
+
+struct block {
+  enum standing standing;
+  struct bytes label;
+  struct bytes rest;
+};
+
+static struct block find_key_block(struct bytes file) {
+  static const char kBegin[] = "-----BEGIN ";
+  static const char kTail[] = "PRIVATE KEY-----";
+  enum { MAX_LABEL = 64, DASHES = 5 };
+  struct block best = {.standing = ABSENT};
+  struct bytes text = file;
+  for (const uint8_t* begin; best.standing != TIDY && (begin = find(text, kBegin)) != NULL;) {
+    text = from(text, begin + strlen(kBegin));
+    struct bytes near = {text.data, text.size < MAX_LABEL ? text.size : MAX_LABEL};
+    const uint8_t* tail = find(take_line(&near), kTail);
+    if (tail == NULL) continue;
+    const struct bytes rest = from(text, tail + strlen(kTail));
+    const struct bytes label = until(text, rest.data - DASHES);
+    const enum standing standing = standing_of(until(file, begin), label, rest);
+    if (standing > best.standing) best = (struct block){standing, label, rest};
+  }
+  return best;
 }
 
 int key_parse(struct key* key, const uint8_t* file, size_t size) {
-  static const char kBegin[] = "-----BEGIN ";
-  static const char kDashes[] = "-----";
   const struct bytes whole = {file, size};
-  struct bytes text = whole;
-  for (const uint8_t* begin; (begin = find(text, kBegin)) != NULL;) {
-    text = from(text, begin + strlen(kBegin));
-    const uint8_t* dashes = find(text, kDashes);
-    if (dashes == NULL) return -SIGNER_BAD_PEM;
-    const struct bytes label = until(text, dashes);
-    text = from(text, dashes + strlen(kDashes));
-    if (find(label, "PRIVATE KEY") != NULL) return parse_pem_block(key, label, text);
-  }
+  const struct block block = find_key_block(whole);
+  if (block.standing == COMMENTED_OUT) return -SIGNER_COMMENTED_OUT;
+  if (block.standing != ABSENT) return parse_pem_block(key, block.label, block.rest);
+  if (starts_with(whole, "\xff\xfe") || starts_with(whole, "\xfe\xff")) return -SIGNER_UTF16;
   return parse_der(key, whole);
 }
