@@ -15,8 +15,9 @@ target_compile_definitions(privbox_signer_inside PRIVATE _GNU_SOURCE OPENSSL_API
 target_compile_options(privbox_signer_inside PRIVATE
   -O2 -fstack-protector-strong -Wno-unused-parameter)
 
-add_library(privbox_provider MODULE provider/provider.cpp provider/keys.cpp provider/loaders.cpp
-  provider/signature.cpp provider/vault_key.cpp)
+add_library(privbox_provider MODULE provider/provider.cpp provider/keys.cpp provider/settings.cpp
+  provider/signature.cpp provider/store.cpp provider/stub.cpp provider/stub_decoders.cpp
+  provider/vault_key.cpp provider/verification.cpp)
 target_compile_definitions(privbox_provider PRIVATE PRIVBOX_VERSION="${PROJECT_VERSION}")
 target_link_libraries(privbox_provider PRIVATE privbox_signer OpenSSL::Crypto)
 # The vault lasts as long as the process, so the module that knows of it must too.

@@ -26,6 +26,7 @@ if(TARGET privbox_provider)
 
   privbox_python_test(vault.building tests/vault/test_building.py --verbose)
   privbox_python_test(vault.servers tests/vault/test_servers.py --verbose Handshakes)
+  privbox_python_test(vault.stubs tests/vault/test_stubs.py --verbose)
   set_tests_properties(vault.building PROPERTIES SKIP_REGULAR_EXPRESSION "\nOK \\(skipped=")
   foreach(pti IN ITEMS on off)
     privbox_python_test(vault.ring2.pti_${pti} tests/vault/guest.py ${pti})

@@ -9,6 +9,7 @@
 #include <openssl/provider.h>
 #include <openssl/ssl.h>
 #include <openssl/store.h>
+#include <sys/stat.h>
 
 #include <filesystem>
 #include <fstream>
@@ -33,13 +34,21 @@ std::string write_file(const std::string& name, const std::string& contents) {
   return directory / name;
 }
 
-std::string configure(const std::string& more) {
-  const std::string settings =
-      "openssl_conf = start\n[start]\nproviders = list\n[list]\ndefault = usual\nprivbox = "
-      "privbox\n"
-      "[usual]\nactivate = 1\n[privbox]\nactivate = 1\nmodule = " PROVIDER "\n";
+constexpr const char* kUsualOrder = "default = usual\nprivbox = privbox\n";
+
+std::string configure(const std::string& more, const std::string& order = kUsualOrder) {
+  const std::string settings = "openssl_conf = start\n[start]\nproviders = list\n[list]\n" + order +
+                               "[usual]\nactivate = 1\n[privbox]\nactivate = 1\nmodule = " PROVIDER
+                               "\n";
   const char* protection = expected_level() == 2 ? "" : "unprotected_for_development = yes\n";
   return write_file("openssl.cnf", settings + protection + more);
+}
+
+// For a child process.
+void start_over(const std::string& more, const std::string& order = kUsualOrder) {
+  OSSL_LIB_CTX* library = OSSL_LIB_CTX_new();
+  ASSERT_EQ(OSSL_LIB_CTX_load_config(library, configure(more, order).c_str()), 1);
+  OSSL_LIB_CTX_set0_default(library);
 }
 
 template <class Write>
@@ -278,6 +287,49 @@ TEST(Provider, SignsWithEachScheme) {
   EXPECT_EQ(sign(load(encode(original("ED25519")))), sign(original("ED25519")));
 }
 
+TEST(Provider, VerifiesAMessage) {
+  const Settings pss = {{"rsa_padding_mode", "pss"}, {"rsa_pss_saltlen", "17"}};
+  for (const char* kind : {"RSA", "P-256", "ED25519"}) {
+    const Key key = load(encode(original(kind)));
+    EXPECT_TRUE(signs_as(original(kind), key)) << kind;
+    EXPECT_FALSE(signs_as(original("P-384"), key)) << kind;
+    EXPECT_EQ(X509_verify(certificate(original(kind)).get(), key.get()), 1) << kind << errors();
+  }
+  const Key rsa = load(encode(original("RSA")));
+  auto signature = sign(original("RSA"), "SHA384", pss);
+  const auto verdict = [&](const Settings& settings) {
+    const auto state = start(EVP_DigestVerifyInit_ex, rsa, "SHA384", settings);
+    return state && EVP_DigestVerifyUpdate(state.get(), kMessage, 2) == 1 &&
+           EVP_DigestVerifyUpdate(state.get(), kMessage + 2, sizeof kMessage - 2) == 1 &&
+           EVP_DigestVerifyFinal(state.get(), signature.data(), signature.size()) == 1;
+  };
+  EXPECT_TRUE(verdict(pss)) << errors();
+  EXPECT_FALSE(verdict({}));
+  signature[9] ^= 1;
+  EXPECT_FALSE(verdict(pss));
+  ERR_clear_error();
+}
+
+TEST(Provider, VerifiesAndRecoversADigest) {
+  const Key key = load(encode(original("RSA")));
+  const auto signature = sign(key, "SHA256");
+  std::vector<unsigned char> digest(signature.size());
+  std::size_t size = digest.size();
+  const std::shared_ptr<EVP_PKEY_CTX> owner(EVP_PKEY_CTX_new(key.get(), nullptr),
+                                            EVP_PKEY_CTX_free);
+  EVP_PKEY_CTX* check = owner.get();
+  ASSERT_EQ(EVP_PKEY_verify_recover_init(check), 1);
+  ASSERT_EQ(EVP_PKEY_CTX_set_signature_md(check, EVP_sha256()), 1);
+  ASSERT_EQ(
+      EVP_PKEY_verify_recover(check, digest.data(), &size, signature.data(), signature.size()), 1);
+  ASSERT_EQ(EVP_PKEY_verify_init(check), 1);
+  ASSERT_EQ(EVP_PKEY_CTX_set_signature_md(check, EVP_sha256()), 1);
+  EXPECT_EQ(EVP_PKEY_verify(check, signature.data(), signature.size(), digest.data(), size), 1);
+  digest[0] ^= 1;
+  EXPECT_EQ(EVP_PKEY_verify(check, signature.data(), signature.size(), digest.data(), size), 0);
+  ERR_clear_error();
+}
+
 TEST(Provider, DoesNothingElseWithAKey) {
   const Key key = load(encode(original("RSA")));
   EXPECT_EQ(EVP_PKEY_eq(key.get(), original("RSA").get()), 1);
@@ -324,44 +376,91 @@ TEST(Provider, AForkRepeatsNoNonce) {
 TEST(Provider, CanStopLoadingOnceItHasSigned) {
   const std::string file = encode(original("RSA"));
   const Key inherited = load(file);
+  in_child([&] { EXPECT_TRUE(signs_as(inherited, original("RSA"))); });
+  const std::map<std::string, bool> spellings = {{"yes", true}, {"TRUE", true}, {"1", true},
+                                                 {"On", true},  {"no", false},  {"0", false}};
+  for (const auto& spelling : spellings) {
+    SCOPED_TRACE(spelling.first);
+    in_child([&] {
+      start_over("seal_at_first_signature = " + spelling.first + "\n");
+      const Key key = load(file);
+      ASSERT_TRUE(key && load(file)) << errors();
+      EXPECT_FALSE(sign(key).empty());
+      EXPECT_THAT(refusal(file),
+                  HasSubstr(spelling.second ? "seal_at_first_signature is on" : "it loaded"));
+      EXPECT_FALSE(sign(key).empty());
+    });
+  }
+}
+
+TEST(Provider, RefusesASettingThatItDoesNotUnderstand) {
+  const std::string file = encode(original("P-256"));
+  const Settings mistakes = {
+      {"seal_at_first_signature = ys\n", "seal_at_first_signature cannot be 'ys'"},
+      {"seal_at_first_signature =\n", "seal_at_first_signature cannot be ''"},
+      {"unprotected_for_development = 2\n", "unprotected_for_development cannot be '2'"},
+      {"seal_at_first_use = yes\n", "unknown setting seal_at_first_use"}};
+  for (const auto& mistake : mistakes) {
+    in_child([&] {
+      start_over(mistake.first);
+      EXPECT_THAT(refusal(file), HasSubstr(mistake.second));
+    });
+  }
+}
+
+TEST(Provider, FindsAnUnknownSettingUnderAProgramsOwnName) {
+  const std::string file = encode(original("P-256"));
   in_child([&] {
-    EXPECT_TRUE(signs_as(inherited, original("RSA")));
+    std::ifstream usual(configure("seal = yes\n"));
+    const std::string text(std::istreambuf_iterator<char>(usual), {});
+    const std::string path = write_file("openssl.cnf", "own" + text.substr(text.find('_')));
     OSSL_LIB_CTX* library = OSSL_LIB_CTX_new();
-    ASSERT_EQ(
-        OSSL_LIB_CTX_load_config(library, configure("seal_at_first_signature = yes\n").c_str()), 1);
+    ASSERT_EQ(CONF_modules_load_file_ex(library, path.c_str(), "own_conf", 0), 1);
     OSSL_LIB_CTX_set0_default(library);
-    const Key key = load(file);
-    ASSERT_TRUE(key && load(file)) << errors();
-    EXPECT_FALSE(sign(key).empty());
-    EXPECT_THAT(refusal(file), HasSubstr("seal_at_first_signature is on"));
-    EXPECT_FALSE(sign(key).empty());
+    EXPECT_THAT(refusal(file), HasSubstr("unknown setting seal."));
   });
 }
 
-TEST(Provider, DecodesAStub) {
-  const auto read_stub = [](const std::string& path) {
-    const std::string stub = capture([&](BIO* bio) {
-      PEM_write_bio(bio, "PRIVBOX KEY PATH", "",
-                    reinterpret_cast<const unsigned char*>(path.data()), path.size());
-    });
-    const std::shared_ptr<BIO> bio(BIO_new_mem_buf(stub.data(), stub.size()), BIO_free);
-    return Key(PEM_read_bio_PrivateKey(bio.get(), nullptr, nullptr, nullptr), EVP_PKEY_free);
-  };
+std::string stub_of(const std::string& path) {
+  return capture([&](BIO* bio) {
+    PEM_write_bio(bio, "PRIVBOX KEY PATH", "", reinterpret_cast<const unsigned char*>(path.data()),
+                  path.size());
+  });
+}
+
+Key read_listed_stub(const std::string& key_name) {
+  const std::string stub = write_file("stub", stub_of(directory / key_name));
+  write_file(key_name + ".stubs", "/elsewhere\n\nstub\n");
+  return read_pem(BIO_new_file(stub.c_str(), "r"));
+}
+
+TEST(Provider, DecodesAListedStub) {
   for (const char* kind : {"RSA", "P-256", "ED25519"}) {
-    const Key key = read_stub(write_file("a key", encode(original(kind))));
+    write_file("a key", encode(original(kind)));
+    const Key key = read_listed_stub("a key");
     EXPECT_TRUE(signs_as(key, original(kind)));
     EXPECT_EQ(signing_level(key), expected_level());
   }
-  EXPECT_FALSE(read_stub(directory / "missing"));
+  EXPECT_FALSE(read_listed_stub("missing"));
   EXPECT_THAT(errors(), HasSubstr("missing: No such file"));
 }
 
+TEST(Provider, RefusesTheSameStubAsAnUpload) {
+  const std::string upload = stub_of(write_file("a key", encode(original("P-256"))));
+  ASSERT_TRUE(read_listed_stub("a key")) << errors();
+  EXPECT_FALSE(read_pem(upload));
+  EXPECT_THAT(errors(), HasSubstr("is not listed in"));
+  EXPECT_FALSE(read_pem(BIO_new_file(write_file("upload", upload).c_str(), "r")));
+  EXPECT_THAT(errors(), HasSubstr("is not listed in"));
+}
+
 // The client checks the handshake's signature against the certificate, whoever issued that.
-bool shakes_hands(const Key& key, int version) {
+bool shakes_hands(const Key& key, int version, const char* groups = nullptr) {
   const std::shared_ptr<SSL_CTX> settings(SSL_CTX_new(TLS_method()), SSL_CTX_free);
   SSL_CTX_set_max_proto_version(settings.get(), version);
   const std::shared_ptr<SSL> client(SSL_new(settings.get()), SSL_free);
   const std::shared_ptr<SSL> server(SSL_new(settings.get()), SSL_free);
+  if (groups != nullptr && SSL_set1_groups_list(client.get(), groups) != 1) return false;
   const auto issued = certificate(key);
   if (SSL_use_cert_and_key(server.get(), issued.get(), key.get(), nullptr, 1) != 1) return false;
   BIO* near = nullptr;
@@ -389,10 +488,44 @@ TEST(Provider, SignsHandshakesAtItsLevel) {
   }
 }
 
+void expect_openssl_to_work() {
+  const Key plain(EVP_EC_gen("P-256"), EVP_PKEY_free);
+  ASSERT_TRUE(plain) << errors();
+  EXPECT_TRUE(Key(EVP_RSA_gen(512), EVP_PKEY_free)) << errors();
+  EXPECT_TRUE(Key(EVP_PKEY_Q_keygen(nullptr, nullptr, "ED25519"), EVP_PKEY_free)) << errors();
+  const std::string text = encode(plain);
+  EXPECT_EQ(encode(read_pem(text)), text);
+  for (const int version : {TLS1_2_VERSION, TLS1_3_VERSION}) {
+    EXPECT_TRUE(shakes_hands(plain, version, "P-256")) << version << errors();
+    EXPECT_TRUE(shakes_hands(load(text), version, "P-256")) << version << errors();
+  }
+}
+
+TEST(Provider, LeavesOtherKeysAloneInEitherOrder) {
+  for (const char* order : {kUsualOrder, "privbox = privbox\ndefault = usual\n"}) {
+    SCOPED_TRACE(order);
+    in_child([&] {
+      start_over("", order);
+      expect_openssl_to_work();
+    });
+  }
+}
+
+TEST(Provider, YieldsToAProviderThatComesLater) {
+  in_child([] {
+    start_over("", "privbox = privbox\n");
+    EXPECT_EQ(EVP_EC_gen("P-256"), nullptr);
+    ERR_clear_error();
+    ASSERT_NE(OSSL_PROVIDER_load(nullptr, "default"), nullptr);
+    expect_openssl_to_work();
+  });
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
   testing::InitGoogleTest(&argc, argv);
+  umask(S_IWGRP | S_IWOTH);
   std::filesystem::create_directory(directory);
   setenv("OPENSSL_CONF", configure("").c_str(), 1);
   OPENSSL_init_crypto(OPENSSL_INIT_LOAD_CONFIG, nullptr);

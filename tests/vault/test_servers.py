@@ -20,6 +20,7 @@ from harness.vault_servers import (
     Keeping,
     Nginx,
     TlsServer,
+    make_stub,
     new_identities,
     serving,
 )
@@ -65,9 +66,7 @@ class Handshakes(unittest.TestCase):
 
     def test_nginx_keeps_serving_after_a_reload_with_a_bad_key(self):
         with serving(Nginx, IDENTITIES["P-256"], KEEPING) as server:
-            path = base64.encodebytes(bytes(server.identity.certificate)).decode()
-            stub = f"-----BEGIN PRIVBOX KEY PATH-----\n{path}-----END PRIVBOX KEY PATH-----\n"
-            (server.directory / "key.stub").write_text(stub)
+            make_stub(server.identity.certificate, server.directory / "key.stub")
             server.process.send_signal(signal.SIGHUP)
             server.wait_until(lambda: "holds no private key" in server.log())
             self.assertIn("served by", server.fetch("1.3"))
@@ -112,7 +111,9 @@ def distinct_pages(blocks):
 class Ring2(unittest.TestCase):
     def test_the_provider_may_come_first(self):
         with serving(FlagsOnly, IDENTITIES["P-256"], Keeping.VAULT) as server:
-            self.assertIn("Protocol  : TLSv1.3", server.fetch("1.3"))
+            for version in TLS_VERSIONS:
+                page = server.fetch(version, curves="P-256")
+                self.assertIn(f"Protocol  : TLSv{version}", page)
 
     def assert_key_only_without_vault(self, blocks, identity, keeping):
         memory = distinct_pages(blocks)

@@ -8,8 +8,11 @@
 
 #include <memory>
 #include <new>
+#include <optional>
 #include <stdexcept>
 #include <string>
+
+#include "settings.hpp"
 
 namespace privbox::provider {
 
@@ -42,8 +45,9 @@ struct Provider {
   OSSL_FUNC_core_new_error_fn* new_error = nullptr;
   OSSL_FUNC_core_vset_error_fn* set_error = nullptr;
   Owned<OSSL_LIB_CTX, OSSL_LIB_CTX_free> library;
-  bool unprotected = false;
-  bool seals = false;
+  // The context that loaded the provider, unless it belongs to another copy of libcrypto.
+  std::optional<OSSL_LIB_CTX*> parent;
+  Settings settings;
 };
 
 inline void require(bool condition, const char* complaint) {
@@ -61,6 +65,7 @@ inline constexpr const char* kSignatureName = "PRIVBOX-SIGNATURE";
 extern const OSSL_DISPATCH kKeyFunctions[];
 extern const OSSL_DISPATCH kSignatureFunctions[];
 extern const OSSL_DISPATCH kStoreFunctions[];
-extern const OSSL_DISPATCH kStubDecoderFunctions[];
+extern const OSSL_DISPATCH kStubReaderFunctions[];
+extern const OSSL_DISPATCH kStubLoaderFunctions[];
 
 }  // namespace privbox::provider

@@ -58,24 +58,33 @@ void create_vault(bool unprotected) {
   require(unprotected || !*created_unprotected, "this process has an unprotected vault already");
 }
 
-// Ring 3 opens the file, and only the vault reads it.
-long load(const std::string& path, signer_public_key& parts) {
-  const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY);
-  if (file < 0) return -errno;
-  struct stat status {};
-  const bool directory = fstat(file, &status) == 0 && S_ISDIR(status.st_mode);
-  const long handle = directory ? -EISDIR : privcall(SIGNER_LOAD, file, &parts);
-  close(file);
-  return handle;
-}
-
 }  // namespace
 
-VaultKey::VaultKey(const Provider& provider, const std::string& path) : provider_(provider) {
-  create_vault(provider.unprotected);
+KeyFile::KeyFile(std::string path)
+    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY)) {
+  if (descriptor_ < 0) refuse(errno);
+  struct stat status {};
+  const int error = fstat(descriptor_, &status) != 0 ? errno : S_ISDIR(status.st_mode) ? EISDIR : 0;
+  if (error != 0) {
+    close(descriptor_);
+    refuse(error);
+  }
+  owner_ = status.st_uid;
+}
+
+KeyFile::~KeyFile() { close(descriptor_); }
+
+void KeyFile::refuse(long problem) const {
+  throw std::runtime_error("cannot load " + path_ + ": " + describe(problem));
+}
+
+VaultKey::VaultKey(const Provider& provider, const KeyFile& file) : provider_(provider) {
+  const Settings& settings = provider.settings;
+  require(settings.complaint.empty(), settings.complaint.c_str());
+  create_vault(settings.unprotected);
   signer_public_key parts{};
-  handle_ = static_cast<int>(load(path, parts));
-  if (handle_ < 0) throw std::runtime_error("cannot load " + path + ": " + describe(-handle_));
+  handle_ = static_cast<int>(privcall(SIGNER_LOAD, file.descriptor(), &parts));
+  if (handle_ < 0) file.refuse(-handle_);
   type_ = static_cast<signer_key_type>(parts.type);
   make_public_key(parts);
   if (!public_key_) {
@@ -119,7 +128,7 @@ void VaultKey::make_public_key(const signer_public_key& parts) {
 std::size_t VaultKey::sign(signer_request request, std::span<const unsigned char> input,
                            std::span<unsigned char> signature) const {
   request.handle = handle_;
-  request.seal = provider_.seals;
+  request.seal = provider_.settings.seals;
   const long length = privcall(SIGNER_SIGN, &request, input.data(), input.size(), signature.data(),
                                signature.size());
   if (length < 0) throw std::runtime_error("cannot sign: " + describe(-length));
@@ -130,9 +139,9 @@ int VaultKey::signing_privilege_level() {
   return static_cast<int>(privcall(SIGNER_PRIVILEGE_LEVEL));
 }
 
-int deliver_key(const Provider& provider, const std::string& path, OSSL_CALLBACK* callback,
+int deliver_key(const Provider& provider, const KeyFile& file, OSSL_CALLBACK* callback,
                 void* argument) {
-  SharedKey key = std::make_shared<VaultKey>(provider, path);
+  SharedKey key = std::make_shared<VaultKey>(provider, file);
   int kind = OSSL_OBJECT_PKEY;
   const OSSL_PARAM list[] = {
       OSSL_PARAM_construct_int(OSSL_OBJECT_PARAM_TYPE, &kind),

@@ -2,6 +2,8 @@
 // A private key in the vault, with its public half out here.
 #pragma once
 
+#include <sys/types.h>
+
 #include <span>
 
 #include "../signer/protocol.h"
@@ -9,10 +11,29 @@
 
 namespace privbox::provider {
 
+// Ring 3 opens the file, and only the vault reads it.
+class KeyFile {
+ public:
+  explicit KeyFile(std::string path);
+  KeyFile(const KeyFile&) = delete;
+  KeyFile& operator=(const KeyFile&) = delete;
+  ~KeyFile();
+
+  int descriptor() const { return descriptor_; }
+  uid_t owner() const { return owner_; }
+  // Throws, for an errno or a signer_problem.
+  [[noreturn]] void refuse(long problem) const;
+
+ private:
+  std::string path_;
+  int descriptor_;
+  uid_t owner_ = 0;
+};
+
 class VaultKey {
  public:
   // The first key creates the vault.
-  VaultKey(const Provider& provider, const std::string& path);
+  VaultKey(const Provider& provider, const KeyFile& file);
   VaultKey(const VaultKey&) = delete;
   VaultKey& operator=(const VaultKey&) = delete;
   ~VaultKey();
@@ -42,7 +63,7 @@ class VaultKey {
 using SharedKey = std::shared_ptr<const VaultKey>;
 
 // Loads a key and hands it to the callback of a store or a decoder.
-int deliver_key(const Provider& provider, const std::string& path, OSSL_CALLBACK* callback,
+int deliver_key(const Provider& provider, const KeyFile& file, OSSL_CALLBACK* callback,
                 void* argument);
 
 }  // namespace privbox::provider

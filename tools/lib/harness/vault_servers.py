@@ -75,6 +75,10 @@ def provider_variables(keeping: Keeping, directory: Path) -> dict[str, str]:
     return {"OPENSSL_CONF": str(directory / "openssl.cnf"), "OPENSSL_MODULES": str(modules)}
 
 
+def make_stub(key: Path, stub: Path) -> None:
+    run_client(["sh", "-c", '"$0" "$1" >"$2"', NGINX / "privbox-key-stub", key, stub])
+
+
 class TlsServer:
     def __init__(self, identity: Identity, keeping: Keeping, directory: Path) -> None:
         self.identity, self.keeping, self.directory = identity, keeping, directory
@@ -110,9 +114,10 @@ class TlsServer:
                 raise HarnessError(f"the server ended or hangs:\n{self.log()}")
             time.sleep(0.1)
 
-    def fetch(self, version: str, times: int = 1) -> str:
+    def fetch(self, version: str, times: int = 1, curves: str = "") -> str:
         """With curl, which checks the certificate, and makes a full handshake each time."""
         protocol = [f"--tlsv{version}", "--tls-max", version, "--no-sessionid"]
+        protocol += ["--curves", curves] if curves else []
         options = [
             "--silent",
             "--show-error",
@@ -153,13 +158,10 @@ class Nginx(TlsServer):
     def install(self, identity: Identity) -> None:
         self.identity = identity
         shutil.copy(identity.certificate, self.directory)
-        stock = self.keeping is Keeping.STOCK
-        text = (
-            identity.key.read_text()
-            if stock
-            else run_client([NGINX / "privbox-key-stub", identity.key])
-        )
-        (self.directory / "key.stub").write_text(text)
+        if self.keeping is Keeping.STOCK:
+            shutil.copy(identity.key, self.directory / "key.stub")
+        else:
+            make_stub(identity.key, self.directory / "key.stub")
 
     def workers(self) -> set[int]:
         listing = subprocess.run(
