@@ -124,6 +124,17 @@ std::string string_instructions() {
   return result;
 }
 
+std::string label_distance() {
+  long arrived = 0;
+  asm volatile(
+      "lea 2f(%%rip), %%rax; lea 1f(%%rip), %%rax; add $2f - 1f, %%rax; jmp *%%rax\n"
+      "1: add $1000, %0; 2: inc %0"
+      : "+c"(arrived)
+      :
+      : "rax", "cc");
+  return std::to_string(arrived);
+}
+
 thread_local long thread_cells[3] = {11, 22, 33};
 
 // What hand-written assembly does and the ABI does not promise.
@@ -157,6 +168,7 @@ const std::vector<Workload>& workloads() {
                                             {"code pointers", code_pointers},
                                             {"unwinding", unwinding},
                                             {"string instructions", string_instructions},
+                                            {"label distance", label_distance},
                                             {"odd assembly", odd_assembly}};
   return all;
 }

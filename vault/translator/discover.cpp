@@ -110,12 +110,13 @@ class Discovery {
     const auto address = constant_address(instruction);
     if (!address) return;
     read_jump_table(*address);
-    const Function* owner = function_at(*address);
-    if (starts_function(*address) ||
-        (owner != nullptr && owner == function_at(instruction.address))) {
-      found_.constants[instruction.address] = *address;
-      reach_indirectly(*address);
+    if (!starts_function(*address)) {
+      const Function* owner = function_at(*address);
+      if (owner == nullptr || owner != function_at(instruction.address)) return;
+      found_.functions_with_labels[std::prev(functions_.upper_bound(*address))->first] = owner->end;
     }
+    found_.constants[instruction.address] = *address;
+    reach_indirectly(*address);
   }
 
   void reach_landing_pads(const Function& function) {

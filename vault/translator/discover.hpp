@@ -19,6 +19,8 @@ struct Reachable {
   // Where an indirect branch, an exception or a privcall may arrive.
   std::set<Address> indirect_targets;
   std::set<Address> landing_pads;
+  // The start and the end of each function that takes the address of a label of its own.
+  std::map<Address, Address> functions_with_labels;
 
   // The code addresses that the program holds, each by the place that holds it.
   std::map<Address, Address> constants;  // in an instruction

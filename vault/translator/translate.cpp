@@ -14,11 +14,10 @@ class Translator {
  public:
   Translator(const ElfFile& file, const Reachable& reachable)
       : file_(file), reachable_(reachable), throws_(file.has_symbol("__cxa_throw")) {
-    result_.entries.resize(PRIVCALL_LIMIT);
-    // An odd pointer to a C++ member function would stand for a virtual one.
+    result_.entries.resize(PRIVCALL_LIMIT + 1);
+    for (const auto& [start, end] : reachable.functions_with_labels) number_by_distance(start, end);
     for (const Address target : reachable.indirect_targets) {
-      result_.slots[target] = result_.entries.size();
-      result_.entries.resize(result_.entries.size() + 2);
+      if (!result_.slots.contains(target)) result_.slots[target] = reserve_slots(1);
     }
   }
 
@@ -43,6 +42,22 @@ class Translator {
   }
 
  private:
+  // An odd pointer to a C++ member function would stand for a virtual one.
+  std::uint32_t reserve_slots(std::size_t count) {
+    const std::size_t first = result_.entries.size() + result_.entries.size() % 2;
+    result_.entries.resize(first + count);
+    return first;
+  }
+
+  // A label plus a distance is then the right slot or an empty one, and never some other code's.
+  void number_by_distance(Address start, Address end) {
+    const std::uint32_t first = reserve_slots(end - start);
+    const auto& targets = reachable_.indirect_targets;
+    for (auto target = targets.lower_bound(start); target != targets.lower_bound(end); ++target) {
+      result_.slots[*target] = first + (*target - start);
+    }
+  }
+
   std::optional<Instruction> decode(Address address) const {
     if (!file_.is_executable(address)) return std::nullopt;
     return Instruction::decode(file_.bytes_at(address), address);

@@ -12,7 +12,7 @@ namespace privbox::vault {
 
 struct Translation {
   Code code;
-  // The entry of each slot, or 0. Those below PRIVCALL_LIMIT are left for privcalls.
+  // The entry of each slot, or 0. Those up to PRIVCALL_LIMIT are left for privcalls.
   std::vector<std::uint32_t> entries;
   // By native address: the slot of each indirect target.
   std::unordered_map<Address, std::uint32_t> slots;
