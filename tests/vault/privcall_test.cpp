@@ -5,9 +5,11 @@
 #include <sys/mman.h>
 #include <sys/rseq.h>
 #include <sys/syscall.h>
+#include <x86intrin.h>
 
 #include <array>
 #include <atomic>
+#include <cfenv>
 #include <csignal>
 #include <fstream>
 #include <privbox.hpp>
@@ -105,7 +107,60 @@ TEST(Privcall, TakesNoAddressOfItsOwnForRing3s) {
   });
 }
 
+constexpr uint64_t kAlignmentCheck = 1 << 18;
+
+[[gnu::noinline]] bool swap_alignment_check(bool on) {
+  const uint64_t flags = __readeflags();
+  __writeeflags(on ? flags | kAlignmentCheck : flags & ~kAlignmentCheck);
+  return (flags & kAlignmentCheck) != 0;
+}
+
+TEST(Privcall, WorksWithTheAlignmentCheckOn) {
+  std::jthread([] {
+    alignas(64) const std::array<uint64_t, 6> words{6, 3};
+    for (const uint64_t number : std::array<uint64_t, 3>{DIVIDE, DIVIDE, PRIVCALL_LIMIT}) {
+      swap_alignment_check(true);
+      const privbox_vault_outcome outcome = privbox_vault_call(number, words.data());
+      EXPECT_TRUE(swap_alignment_check(false));
+      EXPECT_EQ(outcome.value, number == DIVIDE ? 2 : 0);
+    }
+  }).join();
+}
+
+// A thread without a room faults at the gate, on any kernel. A real CPU checks the pointer first.
+TEST(Privcall, ReachesTheGateThroughAnAlignedPointer) {
+  in_child([] {
+    struct sigaction action {};
+    action.sa_flags = SA_SIGINFO;
+    action.sa_sigaction = [](int /*signal*/, siginfo_t* info, void* context) {
+      swap_alignment_check(false);
+      const auto pointer = static_cast<ucontext_t*>(context)->uc_mcontext.gregs[REG_R11];
+      _exit(info->si_code == SI_KERNEL && pointer % 8 == 0 ? 0 : 1);
+    };
+    sigaction(SIGSEGV, &action, nullptr);
+    sigaction(SIGBUS, &action, nullptr);
+    std::jthread([] {
+      const std::array<uint64_t, 6> words{};
+      swap_alignment_check(true);
+      privbox_vault_far_call(LEVEL, words.data());
+      _exit(2);
+    }).join();
+  });
+}
+
+TEST(Privcall, HasItsOwnRoundingMode) {
+  std::fesetround(FE_DOWNWARD);
+  EXPECT_EQ(privcall(DIVIDE, 5, 3), 2);
+  EXPECT_EQ(std::fegetround(), FE_DOWNWARD);
+  EXPECT_EQ(_MM_GET_ROUNDING_MODE(), _MM_ROUND_DOWN);
+  std::fesetround(FE_TONEAREST);
+}
+
 TEST(Typed, PassesValues) {
+  Record record{};
+  record.pairs[1].second = 3;
+  record.whole = 4;
+  EXPECT_EQ(add_up(record), 7);
   EXPECT_EQ(negate(EFAULT), -EFAULT);
   EXPECT_EQ(choose(1.5F, -2.25, true), 1.5);
   EXPECT_EQ(choose(1.5F, -2.25, false), -2.25);
@@ -166,6 +221,40 @@ TEST(Runtime, ThreadsShareLocksAndNotVariables) {
   }
   threads.clear();
   EXPECT_EQ(privcall(COUNT, 0), before + kThreads * kRounds);
+}
+
+void expect_new_variables() {
+  EXPECT_EQ(privcall(COUNT_IN_THREAD), SUBJECT_FIRST_VALUE);
+  for (const int round : {0, 1}) {
+    EXPECT_EQ(privcall(KEEP_BY_KEY), round);
+    EXPECT_EQ(grow_in_thread(), 101U * (round + 1));
+  }
+}
+
+// Together they need far more than the heap, also if only malloc's caches were lost.
+TEST(Runtime, ANewThreadHasNewVariablesAndFreesTheOld) {
+  in_child([] {
+    for (int round = 0; round < 80 && !HasFailure(); ++round)
+      std::jthread(expect_new_variables).join();
+  });
+}
+
+TEST(Runtime, AForkKeepsOnlyItsOwnThreadsVariables) {
+  const long counted = privcall(COUNT_IN_THREAD);
+  std::jthread([] {
+    expect_new_variables();
+    in_child([] {
+      std::jthread(expect_new_variables).join();
+      EXPECT_EQ(privcall(COUNT_IN_THREAD), SUBJECT_FIRST_VALUE + 1);
+    });
+  }).join();
+  EXPECT_EQ(privcall(PRIVCALL_LIMIT), -ENOSYS);
+  EXPECT_EQ(privcall(COUNT_IN_THREAD), counted + 1);
+}
+
+TEST(Runtime, ATimedWaitLastsUntilItsDeadline) {
+  EXPECT_TRUE(waits_until_its_deadline(false));
+  EXPECT_TRUE(waits_until_its_deadline(true));
 }
 
 TEST(Runtime, AForkedChildHasItsOwnCopy) {
@@ -262,6 +351,13 @@ TEST(Ring2, LeavesNothingInRegisters) {
   asm volatile("movq %%xmm3, %0; movq %%xmm15, %1; mov %%r8, %2; mov %%r9, %3"
                : "=m"(seen[0]), "=m"(seen[1]), "=m"(seen[2]), "=m"(seen[3]));
   EXPECT_THAT(seen, testing::Each(0));
+}
+
+TEST(Ring2, AThreadsFirstPrivcallGoesBackToItsBox) {
+  std::jthread([] {
+    EXPECT_TRUE(privbox::invoke([] { return privcall(LEVEL) == 2 && privbox::inside(); }));
+  }).join();
+  EXPECT_EQ(privbox::mode(), privbox::Mode::kernel);
 }
 
 TEST(Ring2, ServesABoxedEventLoop) {

@@ -98,6 +98,42 @@ PRIVCALL_DEFINE(LEAVE_TRACES) {
   return 0;
 }
 
+static pthread_key_t key;
+static void make_key(void) { pthread_key_create(&key, free); }
+
+/* A MiB for each thread. Returns whether this thread had one. */
+PRIVCALL_DEFINE(KEEP_BY_KEY) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, make_key);
+  if (pthread_getspecific(key) != NULL) return 1;
+  void* block = malloc(1 << 20);
+  return block != NULL ? pthread_setspecific(key, block) : -ENOMEM;
+}
+
+/* Rounded by the vault's own mode, from an address that is not aligned. */
+PRIVCALL_DEFINE(DIVIDE, int, dividend, int, divisor) {
+  static volatile struct __attribute__((packed, aligned(8))) {
+    char before;
+    double value;
+  } odd;
+  odd.value = (double)dividend / divisor;
+  long rounded = 0;
+  __asm__("cvtsd2si %1, %0" : "=r"(rounded) : "x"(odd.value));
+  return rounded;
+}
+
+/* The label 2 is known only by its distance, so it has no slot. 3 has one. */
+__attribute__((noinline)) static long jump_by_distance(void) {
+  long arrived = 0;
+  __asm__ volatile(
+      "lea 3f(%%rip), %%rax; lea 1f(%%rip), %%rax; add $2f - 1f, %%rax; jmp *%%rax\n"
+      "1: inc %k0; 2: inc %k0; 3:"
+      : "+c"(arrived)
+      :
+      : "rax", "cc");
+  return arrived;
+}
+
 static volatile long zero;
 
 static long recurse(const volatile char* above) { /* NOLINT(misc-no-recursion) */
@@ -124,6 +160,7 @@ PRIVCALL_DEFINE(FAULT, int, kind) {
     case RECURSION: return recurse("");
     case SMASHED_STACK: smash(); return 0;
     case WRITTEN_CONSTANT: return *(volatile long*)((uintptr_t)&kConstant + zero) = 2;
+    case COMPUTED_LABEL: return jump_by_distance();
     default: return -EINVAL;
   }
 }

@@ -20,6 +20,8 @@ enum subject_call {
   SECONDS,
   HOLE,
   LEAVE_TRACES,
+  KEEP_BY_KEY,
+  DIVIDE,
   FAULT
 };
 
@@ -32,6 +34,7 @@ enum subject_fault {
   RECURSION,
   SMASHED_STACK,
   WRITTEN_CONSTANT,
+  COMPUTED_LABEL,
   FAULT_KINDS
 };
 

@@ -215,7 +215,7 @@ static char* find_room(void) {
   return NULL;
 }
 
-/* The door LEAVE jumps to r12. */
+/* The door LEAVE jumps to r12. As in ring 2, each side has its own floating-point modes. */
 long privbox_unprotected_enter(uint64_t number, const uint64_t words[6], char* entry, long stack);
 
 __asm__(
@@ -225,6 +225,12 @@ __asm__(
     "privbox_unprotected_enter:\n"
     "  push %rbx\n"
     "  push %r12\n"
+    "  push $0x1f80\n"
+    "  sub $8, %rsp\n"
+    "  stmxcsr (%rsp)\n"
+    "  fnstcw 4(%rsp)\n"
+    "  ldmxcsr 8(%rsp)\n"
+    "  fninit\n"
     "  mov %rsp, %rbx\n"
     "  lea 0f(%rip), %r12\n"
     "  mov %rcx, %rsp\n"
@@ -237,11 +243,19 @@ __asm__(
     "  mov 40(%rsi), %r9\n"
     "  mov 8(%rsi), %rsi\n"
     "  jmp *%r11\n"
-    "0:mov %rbx, %rsp\n"
+    "0:fninit\n"
+    "  ldmxcsr (%rbx)\n"
+    "  fldcw 4(%rbx)\n"
+    "  lea 16(%rbx), %rsp\n"
     "  pop %r12\n"
     "  pop %rbx\n"
     "  ret\n"
     ".popsection\n");
+
+static long enter(uint64_t number, const uint64_t words[6], const char* room) {
+  return privbox_unprotected_enter(number, words, *slot_entry(number),
+                                   room - window + PRIVBOX_VAULT_ROOM_STACK);
+}
 
 static long swap_base(long get, long set, long base) {
   long old = 0;
@@ -251,7 +265,7 @@ static long swap_base(long get, long set, long base) {
 }
 
 struct privbox_vault_outcome privbox_unprotected_call(uint64_t number, const uint64_t words[6]) {
-  if (number >= header.call_count) return (struct privbox_vault_outcome){0, ENOSYS};
+  const bool is_new = pthread_getspecific(room_key) == NULL;
   char* room = find_room();
   if (room == NULL) return (struct privbox_vault_outcome){0, EAGAIN};
 
@@ -262,8 +276,8 @@ struct privbox_vault_outcome privbox_unprotected_call(uint64_t number, const uin
   pthread_rwlock_rdlock(&running);
   const long gs = swap_base(ARCH_GET_GS, ARCH_SET_GS, (long)window);
   const long fs = swap_base(ARCH_GET_FS, ARCH_SET_FS, (long)room + PRIVBOX_VAULT_ROOM_FS);
-  const long value = privbox_unprotected_enter(number, words, *slot_entry(number),
-                                               room - window + PRIVBOX_VAULT_ROOM_STACK);
+  if (is_new) enter(header.call_count - 1, words, room);
+  const long value = enter(number, words, room);
   raw_call(SYS_arch_prctl, ARCH_SET_FS, fs, 0, 0, 0);
   raw_call(SYS_arch_prctl, ARCH_SET_GS, gs, 0, 0, 0);
   pthread_rwlock_unlock(&running);

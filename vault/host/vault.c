@@ -5,7 +5,6 @@
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdatomic.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/syscall.h>
@@ -18,7 +17,8 @@ enum state { ABSENT, PROTECTED, UNPROTECTED };
 
 static _Atomic enum state state;
 static const char* name;
-static __thread bool attached;
+static uint64_t call_count; /* the program's own. The next number announces a new thread. */
+static __thread uint64_t attached_calls; /* call_count once this thread has a room in ring 2 */
 static __thread char message[384];
 
 __attribute__((format(printf, 2, 3))) static int fail(int error, const char* format, ...) {
@@ -27,6 +27,26 @@ __attribute__((format(printf, 2, 3))) static int fail(int error, const char* for
   vsnprintf(message, sizeof message, format, arguments);
   va_end(arguments);
   return error;
+}
+
+/*
+ * The gate clears the alignment-check flag for the vault. The work around it, by glibc and the
+ * dynamic loader, needs the same. Returns the flag as it was.
+ */
+static uint64_t swap_alignment_check(uint64_t wanted) {
+  enum { ALIGNMENT_CHECK = 1 << 18 };
+  uint64_t flags = 0;
+  __asm__ volatile("lea -128(%%rsp), %%rsp; pushf; pop %0; lea 128(%%rsp), %%rsp"
+                   : "=r"(flags)
+                   :
+                   : "memory");
+  if ((flags & ALIGNMENT_CHECK) != wanted) {
+    __asm__ volatile("lea -128(%%rsp), %%rsp; push %0; popf; lea 128(%%rsp), %%rsp"
+                     :
+                     : "r"(flags ^ ALIGNMENT_CHECK)
+                     : "cc", "memory");
+  }
+  return flags & ALIGNMENT_CHECK;
 }
 
 static int control(int operation, void* argument) {
@@ -63,6 +83,9 @@ static int create(const struct privbox_vault_program* program, unsigned flags) {
   if (state != ABSENT) return refuse(program, EEXIST, "the process has its one vault already");
   const int error = flags == 0 ? create_protected(program) : privbox_unprotected_create(program);
   if (error != 0) return flags == 0 ? error : refuse(program, error, strerror(error));
+  struct privbox_vault_image header;
+  memcpy(&header, program->image, sizeof header);
+  call_count = header.call_count - 1;
   name = program->name;
   state = flags == 0 ? PROTECTED : UNPROTECTED;
   return 0;
@@ -70,9 +93,11 @@ static int create(const struct privbox_vault_program* program, unsigned flags) {
 
 int privbox_vault_create(const struct privbox_vault_program* program, unsigned flags) {
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+  const uint64_t check = swap_alignment_check(0);
   pthread_mutex_lock(&lock);
   const int error = create(program, flags);
   pthread_mutex_unlock(&lock);
+  swap_alignment_check(check);
   return -error;
 }
 
@@ -88,6 +113,7 @@ static const char* describe_fault(const struct privbox_vault_status* status) {
 }
 
 __attribute__((cold)) static struct privbox_vault_outcome explain(int error, uint64_t number) {
+  const uint64_t check = swap_alignment_check(0);
   struct privbox_vault_status status = {0};
   if (error == ENXIO) {
     fail(error, "there is no vault to call. Create it first");
@@ -103,6 +129,7 @@ __attribute__((cold)) static struct privbox_vault_outcome explain(int error, uin
     fail(error, "this thread cannot enter the vault %s, which has room for %d: %s", name,
          PRIVBOX_VAULT_MAX_THREADS, strerror(error));
   }
+  swap_alignment_check(check);
   return (struct privbox_vault_outcome){0, error};
 }
 
@@ -114,6 +141,7 @@ struct privbox_vault_outcome privbox_vault_far_call(uint64_t number, const uint6
 
 __asm__(
     ".pushsection .rodata\n"
+    ".balign 8\n"
     "0: .long 0\n"
     "   .word " VAULT_VALUE_TEXT(PRIVBOX_VAULT_GATE) "\n"
     ".text\n"
@@ -136,19 +164,35 @@ __asm__(
     ".size privbox_vault_far_call, . - privbox_vault_far_call\n"
     ".popsection\n");
 
-__attribute__((noinline)) static struct privbox_vault_outcome call_unattached(
-    uint64_t number, const uint64_t words[6]) {
+/* The room may hold the variables of a thread that has ended. */
+static long attach(void) {
+  static const uint64_t kNoWords[6];
+  long error = control(ARCH_PRIVBOX_VAULT_ATTACH, NULL);
+  if (error == 0) error = privbox_vault_far_call(call_count, kNoWords).error;
+  if (error == 0) attached_calls = call_count;
+  return error;
+}
+
+static struct privbox_vault_outcome check_and_call(uint64_t number, const uint64_t words[6]) {
   if (state == ABSENT) return (struct privbox_vault_outcome){0, ENXIO};
+  if (number >= call_count) return (struct privbox_vault_outcome){0, ENOSYS};
   if (state == UNPROTECTED) return privbox_unprotected_call(number, words);
-  const int error = control(ARCH_PRIVBOX_VAULT_ATTACH, NULL);
+  const long error = attach();
   if (error != 0) return (struct privbox_vault_outcome){0, error};
-  attached = true;
   return privbox_vault_far_call(number, words);
+}
+
+__attribute__((noinline)) static struct privbox_vault_outcome call_slowly(uint64_t number,
+                                                                          const uint64_t words[6]) {
+  const uint64_t check = swap_alignment_check(0);
+  const struct privbox_vault_outcome outcome = check_and_call(number, words);
+  swap_alignment_check(check);
+  return outcome;
 }
 
 struct privbox_vault_outcome privbox_vault_call(uint64_t number, const uint64_t words[6]) {
   const struct privbox_vault_outcome outcome =
-      attached ? privbox_vault_far_call(number, words) : call_unattached(number, words);
+      number < attached_calls ? privbox_vault_far_call(number, words) : call_slowly(number, words);
   return outcome.error == 0 ? outcome : explain((int)outcome.error, number);
 }
 

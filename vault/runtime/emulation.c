@@ -6,6 +6,8 @@
 #include <cpuid.h>
 #include <errno.h>
 #include <linux/futex.h>
+#include <stdatomic.h>
+#include <stdbool.h>
 #include <sys/syscall.h>
 #include <time.h>
 
@@ -28,24 +30,51 @@ static long set_break(uint64_t wanted) {
   return (long)current;
 }
 
-/* A wait may end early for no reason, so a waiter can poll and nobody needs waking. */
-static long futex(uint64_t operation, uint64_t timeout) {
-  switch (operation & FUTEX_CMD_MASK) {
-    case FUTEX_WAIT:
-    case FUTEX_WAIT_BITSET:
-      privbox_door_service(PRIVBOX_VAULT_YIELD, 0, 0, 0, 0);
-      return timeout != 0 ? -ETIMEDOUT : 0;
-    case FUTEX_WAKE:
-    case FUTEX_WAKE_BITSET: return 0;
-    default: return -ENOSYS;
+enum { NANOSECONDS = 1000000000 };
+
+static long time_of_day(void) { return privbox_door_service(PRIVBOX_VAULT_TIME, 0, 0, 0, 0); }
+
+/* The kernel tells only the time of day. This one waits when that is set back. */
+static long steady_time(void) {
+  static atomic_long latest;
+  const long now = time_of_day();
+  long seen = latest;
+  while (seen < now && !atomic_compare_exchange_weak(&latest, &seen, now)) continue;
+  return seen < now ? now : seen;
+}
+
+static bool has_reached(long time, const struct timespec* limit) {
+  const long seconds = time / NANOSECONDS;
+  return seconds != limit->tv_sec ? seconds > limit->tv_sec : time % NANOSECONDS >= limit->tv_nsec;
+}
+
+static void yield(void) { privbox_door_service(PRIVBOX_VAULT_YIELD, 0, 0, 0, 0); }
+
+static long wait_for(const atomic_uint* word, uint32_t expected, const struct timespec* duration) {
+  for (const long start = steady_time(); *word == expected; yield()) {
+    if (has_reached(steady_time() - start, duration)) return -ETIMEDOUT;
   }
+  return 0;
+}
+
+/* A wait may end early for no reason, so a waiter can poll and nobody needs waking. */
+static long futex(const atomic_uint* word, uint64_t operation, uint32_t expected,
+                  const struct timespec* timeout) {
+  const uint32_t command = operation & FUTEX_CMD_MASK;
+  if (command == FUTEX_WAKE || command == FUTEX_WAKE_BITSET) return 0;
+  if (command != FUTEX_WAIT && command != FUTEX_WAIT_BITSET) return -ENOSYS;
+  yield();
+  if (timeout == NULL) return 0;
+  if (command == FUTEX_WAIT) return wait_for(word, expected, timeout);
+  const long now = (operation & FUTEX_CLOCK_REALTIME) != 0 ? time_of_day() : steady_time();
+  return has_reached(now, timeout) ? -ETIMEDOUT : 0;
 }
 
 static long get_time(uint64_t clock, struct timespec* out) {
-  enum { kNanoseconds = 1000000000 };
-  if (clock != CLOCK_REALTIME && clock != CLOCK_REALTIME_COARSE) return -EINVAL;
-  const long now = privbox_door_service(PRIVBOX_VAULT_TIME, 0, 0, 0, 0);
-  *out = (struct timespec){now / kNanoseconds, now % kNanoseconds};
+  const bool steady = clock == CLOCK_MONOTONIC || clock == CLOCK_MONOTONIC_COARSE;
+  if (!steady && clock != CLOCK_REALTIME && clock != CLOCK_REALTIME_COARSE) return -EINVAL;
+  const long now = steady ? steady_time() : time_of_day();
+  *out = (struct timespec){now / NANOSECONDS, now % NANOSECONDS};
   return 0;
 }
 
@@ -77,7 +106,8 @@ static long system_call(const struct registers* in) {
     /* Random generators notice a fork by it. */
     case SYS_getpid: return (long)facts()->generation;
     case SYS_brk: return set_break(in->rdi);
-    case SYS_futex: return futex(in->rsi, in->r10);
+    case SYS_futex:
+      return futex((const atomic_uint*)in->rdi, in->rsi, in->rdx, (const struct timespec*)in->r10);
     case SYS_mmap: return -ENOMEM;
     /* abort and exit. */
     case SYS_tgkill:

@@ -61,7 +61,8 @@ Memory load(const ElfFile& file) {
   return memory;
 }
 
-// One more than the highest number. Each entry of the section is a number and a function.
+// Up to the highest number, and one more that announces a new thread. Each entry of the section is
+// a number and a function.
 std::uint32_t count_calls(const ElfFile& file) {
   const Section* section = file.find_section("privcalls");
   if (section == nullptr) throw std::runtime_error("it has no privcall. Write PRIVCALL_DEFINE.");
@@ -73,7 +74,7 @@ std::uint32_t count_calls(const ElfFile& file) {
       throw std::runtime_error("two privcalls have the number " + std::to_string(number));
     }
   }
-  return calls.rbegin()->first + 1;
+  return calls.rbegin()->first + 2;
 }
 
 // The kernel will do the same. Here a refusal stops the build, and names the function.
