@@ -104,7 +104,7 @@ void redirect(Redirection& glibc, const char* name, Result (* /*shape*/)(Argumen
 }
 
 inline void redirect_lookups() {
-  if (Runtime::get() == nullptr) return;
+  if (Runtime::get() == nullptr || has_domains) return;
   Redirection glibc;
 #define PRIVBOX_REDIRECT(name, intercept, shape) \
   redirect<&intercept, __COUNTER__ - kFirstSlot>(glibc, #name, &own_##name);  // NOLINT

@@ -9,6 +9,7 @@
 #include "../../base/stats_line.hpp"
 #include "core_dumps.hpp"
 #include "domains.hpp"
+#include "redirect.hpp"
 #include "report.hpp"
 #include "sanitizers.hpp"
 
@@ -197,6 +198,7 @@ class Process {
     if (Runtime* runtime = Runtime::get())
       runtime->with_box([](Box&) { return domains_failure(); });
     remove_core_handlers();
+    Redirection::undo_all();
     return nullptr;
   }
 
