@@ -3,8 +3,8 @@
 // stacks and signals that a side exit would falsify.
 #pragma once
 
-#include "../base/markers.hpp"
 #include "../../base/system.hpp"
+#include "../base/markers.hpp"
 #include "../base/types.hpp"
 
 namespace privbox::jit {
