@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "../../jit/run/domains.hpp"
 #include "functions.hpp"
 
 namespace privbox::monitor {
@@ -48,6 +49,11 @@ inline Span called_before(const Code& code, u64 address) {
 
 // Where the instruction starts that holds `address`, or 0 if that may be data.
 inline u64 locate_instruction(const Code& code, const Functions& functions, u64 address) {
+  const auto in_box = jit::box_instruction_before.load();
+  if (const u64 known = in_box != nullptr ? in_box(address) : 0) {
+    Instruction instruction;
+    return instruction.sweep(code, known, address) ? instruction.span.start : 0;
+  }
   Span function = functions.around(address);
   const bool described = code.span.contains(function.start);
   if (!described) function = called_before(code, address);

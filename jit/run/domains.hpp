@@ -4,12 +4,17 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 
 namespace privbox::jit {
 
 // Set by the box's runtime. Ends boxing, or returns why it must not.
 constinit inline std::atomic<const char* (*)()> end_boxing = nullptr;
 constinit inline std::atomic<bool> has_domains = false;
+
+// A box's code stays mapped, and has no unwind tables. Where an instruction of it starts at or
+// shortly before an address, or 0.
+constinit inline std::atomic<std::uint64_t (*)(std::uint64_t)> box_instruction_before = nullptr;
 
 // Code in a domain cannot read the runtime's variables, so what the runtime wraps goes straight on.
 // The monitor sets this in the thread variables of each domain.

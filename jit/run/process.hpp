@@ -190,13 +190,22 @@ class Process {
     return fail(EBUSY, "this process has domains, whose monitor cannot check a box's code");
   }
 
+  static u64 marked_before(u64 address) {
+    for (const Box* box = &Runtime::get()->box(); box != nullptr; box = box->inherited()) {
+      if (const Mark* mark = box->twin().mark_at(address)) return box->address(mark->offset);
+    }
+    return 0;
+  }
+
   const char* yield_to_domains() const {
     if (is_required()) {
       return "a process cannot have both a box and domains, and PRIVBOX_MODE demands the box. With "
              "PRIVBOX_MODE=auto, boxed functions run natively";
     }
-    if (Runtime* runtime = Runtime::get())
+    if (Runtime* runtime = Runtime::get()) {
       runtime->with_box([](Box&) { return domains_failure(); });
+      box_instruction_before = &marked_before;
+    }
     remove_core_handlers();
     Redirection::undo_all();
     return nullptr;
