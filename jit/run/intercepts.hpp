@@ -8,6 +8,7 @@
 #include <stdio_ext.h>
 #include <sys/statfs.h>
 
+#include "memory_locks.hpp"
 #include "signals.hpp"
 
 namespace privbox::jit::interposed {
@@ -68,6 +69,14 @@ template <i32 kNumber>
 u64 changes_mappings(TakesSix* next, u64 a, u64 b, u64 c, u64 d, u64 e, u64 f) {
   if (!runs_in_domain) opaque (&heed_mappings)({kNumber, {a, b, c, d, e}});
   return next(a, b, c, d, e, f);
+}
+
+inline u64 locks_memory(TakesSix* next, u64 flags, u64 b, u64 c, u64 d, u64 e, u64 f) {
+  if (runs_in_domain || Runtime::get() == nullptr) return next(flags, b, c, d, e, f);
+  const i64 result = run_natively([flags] { return lock_program_memory(static_cast<int>(flags)); });
+  if (result == 0) return 0;
+  errno = static_cast<int>(-result);
+  return ~u64{0};
 }
 
 // A write to /proc/PID/mem can change any code, and looks like any other write.

@@ -8,7 +8,6 @@
 #include <csetjmp>
 
 #include "intercepts.hpp"
-#include "memory_locks.hpp"
 #include "process.hpp"
 #include "redirect.hpp"
 
@@ -64,6 +63,7 @@ constexpr int kFirstSlot = __COUNTER__;
   X(mprotect, changes_mappings<SYS_mprotect>, SIX)           \
   X(pkey_mprotect, changes_mappings<SYS_pkey_mprotect>, SIX) \
   X(shmat, changes_mappings<SYS_shmat>, SIX)                 \
+  X(mlockall, locks_memory, SIX)                             \
   X(open, opens<0>, SIX)                                     \
   X(open64, opens<0>, SIX)                                   \
   X(__open_2, opens<0>, SIX)                                 \
@@ -196,14 +196,6 @@ PRIVBOX_INTERPOSE_WAIT(__poll_chk)
 PRIVBOX_INTERPOSE_WAIT(__ppoll_chk)
 PRIVBOX_INTERPOSE_WAIT(select)
 PRIVBOX_INTERPOSE_WAIT(pselect)
-
-PRIVBOX_INTERPOSE(int, mlockall, (int flags)) {
-  if (runs_in_domain || Runtime::get() == nullptr) return next_mlockall(flags);
-  const i64 result = run_natively([flags] { return lock_program_memory(flags); });
-  if (result == 0) return 0;
-  errno = static_cast<int>(-result);
-  return -1;
-}
 
 #define PRIVBOX_INTERPOSE_EXIT(name)            \
   PRIVBOX_INTERPOSE(void, name, (int status)) { \

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT
 // A C program without Privbox. Each part prints what `privbox run` must leave as it is.
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <elf.h>
 #include <errno.h>
 #include <pthread.h>
@@ -38,9 +39,11 @@ static long locked_mib(void) {
   return kib / 1024;
 }
 
+static int (*lock_all)(int) = mlockall;
+
 static void try_lock(const char* name, int flags) {
   void* before = new_pages(4096);
-  const int error = mlockall(flags) == 0 ? 0 : errno;
+  const int error = lock_all(flags) == 0 ? 0 : errno;
   printf("%s: %s, old %s, new %s, %s\n", name, strerror(error), state_of(before),
          state_of(new_pages(4096)), locked_mib() < 16 ? "little" : "much");
 }
@@ -54,6 +57,10 @@ static int lock_memory(int as_nobody) {
   try_lock("current", MCL_CURRENT);
   munlockall();
   try_lock("future", MCL_FUTURE | MCL_ONFAULT);
+  munlockall();
+  // As a foreign function interface finds it.
+  lock_all = (int (*)(int))dlsym(dlopen("libc.so.6", RTLD_NOW), "mlockall");
+  try_lock("looked up", MCL_CURRENT);
   munlockall();
   new_pages(32 << 20);
   try_lock("beyond the limit", MCL_CURRENT);
