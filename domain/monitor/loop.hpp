@@ -75,6 +75,10 @@ inline void on_system_call(Thread& thread, Frame& frame) {
   if (call.number == SYS_rt_sigreturn) return sigreturn(call);
   const i64 result = call.number < kCalls ? pass_on({call, frame.domain, 0}) : -ENOSYS;
   call.thaw();
+  if (const auto mask = std::exchange(frame.wait_mask, std::nullopt)) {
+    thread.mask_after_wait =
+        std::exchange(thread.mask, allowed_mask(*frame.domain, *mask, thread.mask));
+  }
   if (result == kRestart || (result == -EINTR && is_needless_interruption(thread, *frame.domain))) {
     regs[REG_RIP] -= 2;
   } else {

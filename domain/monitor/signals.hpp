@@ -6,6 +6,8 @@
 
 #include <linux/audit.h>
 
+#include <utility>
+
 #include "parked.hpp"
 
 namespace privbox::monitor {
@@ -398,8 +400,8 @@ inline void deliver(Thread& thread, Frame* frame, Domain& owner, siginfo_t info)
     no_room.si_code = SI_KERNEL;
     return deliver_trap(thread, *frame, no_room);
   }
-  const u64 mask = thread.mask;
-  thread.mask = handler_mask(mask, action, number);
+  const u64 mask = std::exchange(thread.mask_after_wait, std::nullopt).value_or(thread.mask);
+  thread.mask = handler_mask(thread.mask, action, number);
   Frame handler(owner, id);
   run_in(thread, handler, address_of(&call_handler), &info, sizeof info, action.handler);
   thread.mask = mask;

@@ -154,6 +154,7 @@ struct Frame {
   i64 value = 0;  // the result, the signal or the status
   u64 fault_address = 0;
   u64 clear_tid = 0;
+  std::optional<u64> wait_mask;  // of a wait that a signal has ended, until the filters are done
 
   bool has_failed() const { return end == End::fault || end == End::exit; }
 

@@ -22,9 +22,9 @@ inline void unwatch(const Domain& domain, int descriptor) {
 }
 
 // The kernel will be able to write copies, so the time that is left must not land on a later one.
-// A mask for the length of the wait could let in signals that the host has blocked.
 inline bool prepare_wait(Call& call, int timeout) {
-  std::fill(call.arguments + timeout + 1, std::end(call.arguments), 0);
+  if (call.number != SYS_pselect6) call[5] = 0;
+  if (call.number == SYS_poll) call[3] = call[4] = 0;
   if (call.number == SYS_poll) call[timeout] = static_cast<u32>(call[timeout]);
   return !is_foreign(call, pointer_to<void>(call[timeout]), sizeof(timespec));
 }

@@ -85,30 +85,35 @@ inline i64 rule_library_timer(Call& call) {
   return owns_signal(call.domain(), SIGALRM) ? call.impersonate() : -EPERM;
 }
 
-// A mask for the length of a wait could let in signals that the host has blocked.
-template <int kMask>
-i64 rule_without_mask(Call& call) {
-  call[kMask] = 0;
-  return call.impersonate();
-}
-
-// A confined program's handler runs under the mask of the wait that it ends.
-template <int kMask>
+// The handler that ends a wait runs under the wait's mask, of which a library chooses only the part
+// for its own signals.
+template <int kMask, i64 (*kWait)(Call&) = &rule_pass>
 i64 rule_with_mask(Call& call) {
   Thread& thread = call.thread;
-  std::array<u64, 2> given{call[kMask], call.number == SYS_pselect6 ? 0 : call[(kMask + 1) % 6]};
-  if (call.number == SYS_pselect6 && call[kMask] != 0 && !call.read(call[kMask], given))
-    return -EFAULT;
+  const bool by_pointer = call.number == SYS_pselect6;
+  std::array<u64, 2> given{call[kMask], by_pointer ? 0 : call[(kMask + 1) % 6]};
+  if (by_pointer && call[kMask] != 0 && !call.read(call[kMask], given)) return -EFAULT;
   u64 mask = 0;
-  if (given[0] == 0 || given[1] != sizeof mask || !call.read(given[0], mask))
-    return call.impersonate();
+  if (given[0] == 0 && call.number != SYS_rt_sigsuspend) {
+    call[kMask] = 0;
+    return kWait(call);
+  }
+  if (given[1] != sizeof mask) return -EINVAL;
+  if (!call.read(given[0], mask)) return -EFAULT;
+  mask = allowed_mask(call.domain(), mask, thread.mask);
+  if (call.domain().is_library()) {
+    const u64 real = mask & ~kTraps;
+    i64 staged = call.stage(&real, sizeof real);
+    given[0] = staged;
+    if (by_pointer && staged >= 0) staged = call.stage(&given, sizeof given);
+    if (staged < 0) return staged;
+    call[kMask] = staged;
+  }
   const auto has_parked = [&] { return (waiting_for(thread, call.domain()) & ~mask) != 0; };
   if (thread.pending != 0) return kRestart;
-  const i64 result = has_parked() ? -EINTR : call.impersonate();
+  const i64 result = has_parked() ? -EINTR : kWait(call);
   const bool let_in = thread.pending != 0 && (signal_bit(thread.signal.si_signo) & mask) == 0;
-  if (result == -EINTR && (let_in || has_parked())) {
-    thread.mask_after_wait = std::exchange(thread.mask, mask & ~kUnblockable);
-  }
+  if (result == -EINTR && (let_in || has_parked())) call.frame.wait_mask = mask;
   return result;
 }
 

@@ -70,8 +70,8 @@ inline constexpr std::array<Rule, kCalls> kRules = [] {
   FREE(sched_getaffinity) FREE(sched_getparam) FREE(sched_getscheduler) FREE(sched_getattr)
   FREE(sched_get_priority_max) FREE(sched_get_priority_min) FREE(sched_rr_get_interval)
   RULE(poll, &rule_poll, pass) RULE(select, &rule_select, pass) PROGRAM(futex_waitv)
-  RULE(ppoll, &rule_poll, &rule_with_mask<3>)
-  RULE(pselect6, &rule_select, &rule_with_mask<5>)
+  RULE(ppoll, &rule_with_mask<3, &rule_poll>, &rule_with_mask<3>)
+  RULE(pselect6, &rule_with_mask<5, &rule_select>, &rule_with_mask<5>)
 
   // Memory.
   RULE(mmap, &rule_library_mmap, &rule_mmap)
@@ -91,8 +91,8 @@ inline constexpr std::array<Rule, kCalls> kRules = [] {
   ON_DESCRIPTOR(epoll_wait) ON_DESCRIPTOR(timerfd_settime) ON_DESCRIPTOR(timerfd_gettime)
   RULE(writev, &rule_write_vector, pass, 1) RULE(pwritev, &rule_write_vector, pass, 1)
   RULE(pwritev2, &rule_write_vector, pass, 1)
-  RULE(epoll_pwait, &rule_without_mask<4>, &rule_with_mask<4>, 1)
-  RULE(epoll_pwait2, &rule_without_mask<4>, &rule_with_mask<4>, 1)
+  RULE(epoll_pwait, &rule_with_mask<4>, &rule_with_mask<4>, 1)
+  RULE(epoll_pwait2, &rule_with_mask<4>, &rule_with_mask<4>, 1)
   RULE(epoll_ctl, pass, pass, 0b101) RULE(sendfile, pass, pass, 0b11) RULE(tee, pass, pass, 0b11)
   RULE(splice, pass, pass, 0b101) RULE(copy_file_range, pass, pass, 0b101)
   RULE(close, &rule_close, &rule_confined_close, 1)

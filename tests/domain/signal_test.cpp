@@ -1,4 +1,6 @@
 // SPDX-License-Identifier: MIT
+#include <poll.h>
+#include <sys/epoll.h>
 #include <sys/time.h>
 
 #include <atomic>
@@ -161,6 +163,41 @@ TEST_F(Signals, ThatTheHostBlockedStayBlocked) {
   EXPECT_EQ(call_from(one, SYS_rt_sigprocmask, SIG_SETMASK, &kNone, 0, 8), 0);
   EXPECT_EQ(host_count, 0);
   pthread_sigmask(SIG_UNBLOCK, &set, nullptr);
+  EXPECT_EQ(host_count, 1);
+}
+
+TEST_F(Signals, OfALibraryAreLetInByTheMaskOfAWait) {
+  domain one = make({.owned_signals = {SIGUSR2}});
+  one.filter(SYS_ppoll, [](auto& call) { return call.proceed(); }).value();
+  const Handler handler(SIGUSR1, count_in_host);
+  sigset_t hosts;
+  sigemptyset(&hosts);
+  sigaddset(&hosts, SIGUSR1);
+  pthread_sigmask(SIG_BLOCK, &hosts, nullptr);
+  raise(SIGUSR1);
+  const auto wait = [](int way, bool to_thread) {
+    sigset_t own;
+    sigset_t none;
+    sigemptyset(&none);
+    sigemptyset(&own);
+    sigaddset(&own, SIGUSR2);
+    install(SIGUSR2);
+    sigprocmask(SIG_BLOCK, &own, nullptr);
+    handled = 0;
+    to_thread ? raise(SIGUSR2) : kill(getpid(), SIGUSR2);
+    const timespec limit{1, 0};
+    epoll_event event;
+    int result = 0;
+    if (way == 0) result = ppoll(nullptr, 0, &limit, &none);
+    if (way == 1) result = pselect(0, nullptr, nullptr, nullptr, &limit, &none);
+    if (way == 2) result = epoll_pwait(epoll_create1(0), &event, 1, 1000, &none);
+    const bool interrupted = result < 0 && errno == EINTR && handled == 1;
+    sigprocmask(SIG_BLOCK, nullptr, &own);
+    return interrupted && sigismember(&own, SIGUSR2) != 0;
+  };
+  for (int way = 0; way < 6; ++way) EXPECT_TRUE(*one.call(wait, way / 2, way % 2 == 0)) << way;
+  EXPECT_EQ(host_count, 0);
+  pthread_sigmask(SIG_UNBLOCK, &hosts, nullptr);
   EXPECT_EQ(host_count, 1);
 }
 
