@@ -59,7 +59,7 @@ inline u32 hook_calls(u64 start, u64 end) {
   return found;
 }
 
-// Calls `visit(instruction, the one before it)` along one of glibc's functions.
+// Visits the instructions of one of glibc's functions.
 template <class Visit>
 void for_each_step(const char* name, Visit visit) {
   const Symbols symbols(*object_at(anchor.restorer));
@@ -67,14 +67,16 @@ void for_each_step(const char* name, Visit visit) {
   if (symbol == nullptr) return;
   const u64 entry = symbols.address(*symbol);
   const Code code{{entry, entry + symbol->st_size}, pointer_to<u8>(entry)};
-  Span before{entry, entry};
-  for (Instruction instruction; instruction.decode(code, before.end); before = instruction.span) {
-    visit(instruction, before);
-  }
+  Instruction instruction;
+  for (u64 at = entry; instruction.decode(code, at); at = instruction.span.end) visit(instruction);
 }
 
-// Needs the lock. In syscall(), the number is a variable.
+// Needs the lock. In syscall(), the number is a variable. A box's runtime may have pointed that
+// symbol at a function of its own, so this goes by the code.
 inline bool hook_any_call() {
+  // mov r8, r9; mov r9, [rsp+8]; syscall
+  constexpr u8 kEnding[] = {0x4d, 0x89, 0xc8, 0x4c, 0x8b, 0x4c, 0x24, 0x08, 0x0f, 0x05};
+  constexpr u64 kBefore = sizeof kEnding - 2;
   const auto select = [](Stub& out) {
     u64 left = std::size(kHooked);
     for (const u32 number : kHooked) {
@@ -83,11 +85,17 @@ inline bool hook_any_call() {
       out.bytes({0x74, static_cast<u8>(--left * 7 + 5)});
     }
   };
+  const auto is_ending = [&](const u8* call) {
+    return std::memcmp(call - kBefore, kEnding, sizeof kEnding) == 0;
+  };
+  const Code code = HostSegment(anchor.restorer).code();
+  const u64 size = code.span.size();
   bool hooked = false;
-  for_each_step("syscall", [&](const Instruction& instruction, Span before) {
-    if (instruction.mnemonic != ZYDIS_MNEMONIC_SYSCALL) return;
-    hooked = before.size() == 5 && hook_site(before.start, select);
-  });
+  for (u64 at = kBefore; (at = find_opcode(code.bytes, size, at, 5, 5, 2, is_ending)) < size;
+       at += 2) {
+    hooked = hook_site(code.span.start + at - 5, select);
+    if (!hooked) break;
+  }
   return hooked;
 }
 
@@ -97,7 +105,7 @@ inline bool hook_close() {
   bool makes_it_itself = false;
   u64 site = 0;
   u64 callee = 0;
-  for_each_step("close", [&](const Instruction& instruction, Span) {
+  for_each_step("close", [&](const Instruction& instruction) {
     makes_it_itself = makes_it_itself || instruction.mnemonic == ZYDIS_MNEMONIC_SYSCALL;
     if (instruction.meta.category != ZYDIS_CATEGORY_CALL || site != 0) return;
     site = instruction.span.start;

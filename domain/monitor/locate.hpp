@@ -47,6 +47,19 @@ inline Span called_before(const Code& code, u64 address) {
   return code.span.contains(start) ? Span{start, address + 1} : Span{};
 }
 
+// For a box's doors, which nothing calls directly: from the XSAVE that an XRSTOR undoes.
+inline Span saved_before(const Code& code, u64 address) {
+  constexpr u64 kReach = 128;
+  const u64 at = address - code.span.start;
+  const u8* restore = code.bytes + at;
+  if (at + 3 > code.span.size() || restore[0] != 0x0f || restore[1] != 0xae) return {};
+  const u8 save[] = {0x0f, 0xae, static_cast<u8>(restore[2] & ~0x08)};
+  for (u64 back = sizeof save; back <= std::min(at, kReach); ++back) {
+    if (std::memcmp(restore - back, save, sizeof save) == 0) return {address - back, address + 1};
+  }
+  return {};
+}
+
 // Where the instruction starts that holds `address`, or 0 if that may be data.
 inline u64 locate_instruction(const Code& code, const Functions& functions, u64 address) {
   const auto in_box = jit::box_instruction_before.load();
@@ -56,7 +69,8 @@ inline u64 locate_instruction(const Code& code, const Functions& functions, u64 
   }
   Span function = functions.around(address);
   const bool described = code.span.contains(function.start);
-  if (!described) function = called_before(code, address);
+  if (!described) function = saved_before(code, address);
+  if (function.size() == 0) function = called_before(code, address);
   if (function.size() == 0) return 0;
   function.end = std::min(function.end, code.span.end);
   Span last;  // of the instructions that start no later

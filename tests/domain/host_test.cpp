@@ -113,9 +113,13 @@ TEST_F(Host, InstallsAHandlerBySyscall) {
   const auto child = [] {
     const domain one = make();
     void (*const handler)(int) = [](int) { handled = 1; };
-    const long action[4] = {reinterpret_cast<long>(handler)};
+    // With glibc's flags and restorer.
+    long action[4] = {};
+    signal(SIGALRM, SIG_IGN);
+    syscall(SYS_rt_sigaction, SIGALRM, nullptr, action, 8);
+    action[0] = reinterpret_cast<long>(handler);
     syscall(SYS_rt_sigaction, SIGALRM, action, nullptr, 8);
-    ualarm(1000, 1000);
+    ualarm(20000, 20000);
     return one.call([] { sys(SYS_pause); }) ? handled : 0;
   };
   EXPECT_EQ(in_child(child), 1);
