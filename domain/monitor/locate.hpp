@@ -60,6 +60,13 @@ inline Span saved_before(const Code& code, u64 address) {
   return {};
 }
 
+// A box runs the lazy binder's XRSTOR in a thunk, which goes on with `mov fs:[...], r11`.
+inline bool is_box_thunk(const Code& code, u64 address) {
+  constexpr u8 kThunk[] = {0x0f, 0xae, 0x6c, 0x24, 0x40, 0x64, 0x4c, 0x89, 0x1c, 0x25};
+  return code.span.contains(address + sizeof kThunk) &&
+         std::memcmp(code.bytes + (address - code.span.start), kThunk, sizeof kThunk) == 0;
+}
+
 // Where the instruction starts that holds `address`, or 0 if that may be data.
 inline u64 locate_instruction(const Code& code, const Functions& functions, u64 address) {
   const auto in_box = jit::box_instruction_before.load();
@@ -69,6 +76,7 @@ inline u64 locate_instruction(const Code& code, const Functions& functions, u64 
   }
   Span function = functions.around(address);
   const bool described = code.span.contains(function.start);
+  if (!described && is_box_thunk(code, address)) return address;
   if (!described) function = saved_before(code, address);
   if (function.size() == 0) function = called_before(code, address);
   if (function.size() == 0) return 0;
