@@ -8,6 +8,7 @@
  * assumes nothing else after a call.
  */
 #include <linux/entry-common.h>
+#include <linux/nospec.h>
 #include <linux/privbox.h>
 #include <linux/randomize_kstack.h>
 
@@ -44,18 +45,19 @@ DEFINE_PER_CPU(int, privbox_call_progress);
 
 /*
  * What is left of syscall_exit_to_user_mode() when no work flag is set and the
- * thread stays in ring 0. The architecture's speculation barriers are for ring 3.
+ * thread stays in ring 0.
  */
-static __always_inline void exit_to_box(void)
+static __always_inline void exit_to_box(struct pt_regs *regs)
 {
 	instrumentation_begin();
-	fpregs_assert_state_consistent();
-	choose_random_kstack_offset(rdtsc());
+	arch_exit_to_user_mode_prepare(regs, 0);
+	kmap_assert_nomap();
 	lockdep_sys_exit();
 	trace_hardirqs_on_prepare();
 	lockdep_hardirqs_on_prepare();
 	instrumentation_end();
 	user_enter_irqoff();
+	arch_exit_to_user_mode();
 	lockdep_hardirqs_on(CALLER_ADDR0);
 	privbox_erase_stack();
 }
@@ -67,15 +69,13 @@ static __always_inline void exit_to_box(void)
 __visible noinstr long privbox_quick_call(struct pt_regs *regs)
 {
 	struct thread_info *info = current_thread_info();
-	unsigned long nr = regs->orig_ax;
+	const unsigned long asked = regs->orig_ax;
+	const unsigned long nr = array_index_nospec(asked, ARRAY_SIZE(is_quick));
 	long value;
 
 	current->thread.privbox->gate_calls++;
-	/*
-	 * Seccomp, ptrace, audit, tracepoints and the delegate are all syscall_work.
-	 * @nr is not hardened against speculation: a box can hold its own gadgets.
-	 */
-	if (unlikely(nr >= ARRAY_SIZE(is_quick) || !is_quick[nr] || info->syscall_work)) {
+	/* Seccomp, ptrace, audit, tracepoints and the delegate are all syscall_work. */
+	if (unlikely(nr != asked || !is_quick[nr] || info->syscall_work)) {
 		this_cpu_write(privbox_call_progress, CALL_NOT_MADE);
 		return -ENOSYS;
 	}
@@ -93,7 +93,7 @@ __visible noinstr long privbox_quick_call(struct pt_regs *regs)
 		     hw_breakpoint_active()))
 		this_cpu_write(privbox_call_progress, CALL_MADE);
 	else
-		exit_to_box();
+		exit_to_box(regs);
 	return value;
 }
 
