@@ -118,6 +118,7 @@ static __always_inline void privbox_erase_stack(void)
 
 /* control.c */
 __printf(3, 4) int privbox_fail(struct privbox_reason *reason, int error, const char *format, ...);
+int privbox_check_exposure(struct privbox_reason *reason);
 
 /* memory.c */
 extern unsigned long privbox_base;

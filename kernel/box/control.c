@@ -77,33 +77,77 @@ static int check_policy(struct privbox_reason *reason)
 	return 0;
 }
 
+static bool is_member(const struct cred *cred, kgid_t group)
+{
+	return gid_eq(cred->fsgid, group) || groups_search(cred->group_info, group);
+}
+
+static bool is_in_group(struct task_struct *task)
+{
+	kgid_t group = make_kgid(&init_user_ns, READ_ONCE(privbox_group));
+
+	guard(rcu)();
+	return gid_valid(group) && is_member(__task_cred(task), group);
+}
+
 /* Needs task_lock() for any task but the current one. */
 static bool is_granted(struct task_struct *task)
 {
-	kgid_t group = make_kgid(&init_user_ns, READ_ONCE(privbox_group));
-	const struct cred *cred;
+	return (task->mm && task->mm->context.privbox_granted) || is_in_group(task);
+}
 
-	if (task->mm && task->mm->context.privbox_granted)
-		return true;
+static bool has_groups_of(struct task_struct *tracer, struct task_struct *task)
+{
+	const struct cred *own, *other;
+	int i;
+
 	guard(rcu)();
-	cred = __task_cred(task);
-	return gid_valid(group) &&
-	       (gid_eq(cred->fsgid, group) || groups_search(cred->group_info, group));
+	own = __task_cred(tracer);
+	other = __task_cred(task);
+	for (i = 0; i < other->group_info->ngroups; i++)
+		if (!is_member(own, other->group_info->gid[i]))
+			return false;
+	return is_member(own, other->fsgid);
 }
 
 /*
  * Ptrace's own check sees neither the grant nor a supplementary group. Without
- * this they would spread to every process of the same user.
+ * this they would spread to every process of the same user. A group may also be
+ * given a grant later, when the tracer has long since had its way.
  */
-bool privbox_denies_ptrace(struct task_struct *task, unsigned int mode)
+static bool denies(struct task_struct *tracer, bool tracer_is_granted, struct task_struct *task)
 {
 	/* mm_access() may hold the mm of a thread that has since exited. */
 	const bool unknown = !task->mm && READ_ONCE(privbox_used);
+	const bool needs_grant = !tracer_is_granted && (unknown || is_granted(task));
+	const bool is_outsider = task->mm && !has_groups_of(tracer, task);
 
-	if (!(mode & PTRACE_MODE_ATTACH) || !(unknown || is_granted(task)))
+	if ((!needs_grant && !is_outsider) || has_capability_noaudit(tracer, CAP_SYS_PTRACE) ||
+	    has_capability_noaudit(tracer, CAP_SYS_ADMIN))
 		return false;
-	return !is_granted(current) && !has_capability_noaudit(current, CAP_SYS_PTRACE) &&
-	       !has_capability_noaudit(current, CAP_SYS_ADMIN);
+	if (!needs_grant)
+		WRITE_ONCE(task->mm->context.privbox_exposed, true);
+	return needs_grant;
+}
+
+bool privbox_denies_ptrace(struct task_struct *task, unsigned int mode)
+{
+	return (mode & PTRACE_MODE_ATTACH) && denies(current, is_granted(current), task);
+}
+
+/* With tasklist_lock held, under which the parent's own lock may not be taken. */
+bool privbox_denies_traceme(void)
+{
+	return denies(current->real_parent, is_in_group(current->real_parent), current);
+}
+
+/* For a process that has its grant through a group. */
+int privbox_check_exposure(struct privbox_reason *reason)
+{
+	if (!READ_ONCE(current->mm->context.privbox_exposed) || capable(CAP_SYS_ADMIN))
+		return 0;
+	return privbox_fail(reason, -EPERM,
+			    "a process without its groups has traced it or an ancestor; start it afresh");
 }
 
 static int create(const struct privbox_create_args *args, struct privbox_reason *reason)
@@ -129,6 +173,9 @@ static int create(const struct privbox_create_args *args, struct privbox_reason 
 	if (!is_granted(current) && !capable(CAP_SYS_ADMIN))
 		return privbox_fail(reason, -EPERM,
 				    "needs CAP_SYS_ADMIN or the group in sysctl kernel.privbox_group");
+	error = mm->context.privbox_granted ? 0 : privbox_check_exposure(reason);
+	if (error)
+		return error;
 
 	guard(mutex)(&mm->context.lock);
 	if (mm->context.privbox)

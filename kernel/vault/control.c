@@ -50,7 +50,7 @@ static int check_policy(struct privbox_reason *reason)
 	if (!(gid_valid(group) && in_group_p(group)) && !capable(CAP_SYS_ADMIN))
 		return privbox_fail(reason, -EPERM,
 				    "needs CAP_SYS_ADMIN or the group in sysctl kernel.privbox_vault_group");
-	return 0;
+	return privbox_check_exposure(reason);
 }
 
 static int install_gate(struct mm_struct *mm)

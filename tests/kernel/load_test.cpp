@@ -120,14 +120,15 @@ BOX_TEST(Permission, DoesNotSpreadToTheUsersOtherProcesses) {
   EXPECT_EQ(in_child(same_user), 0);
 }
 
+void become_member() {
+  const gid_t granted = 4242;
+  ASSERT_EQ(setgroups(1, &granted) | setgid(65534) | setuid(65534), 0);
+  prctl(PR_SET_DUMPABLE, 1);
+}
+
 BOX_TEST(Permission, DoesNotSpreadFromAMemberOfTheGroupWithNoBoxYet) {
   const Sysctl group("privbox_group", "4242");
   auto* ready = shared<std::atomic<bool>>();
-  const auto become_member = [] {
-    const gid_t granted = 4242;
-    ASSERT_EQ(setgroups(1, &granted) | setgid(65534) | setuid(65534), 0);
-    prctl(PR_SET_DUMPABLE, 1);
-  };
   const pid_t member = spawn([&] {
     become_member();
     *ready = true;
@@ -142,6 +143,52 @@ BOX_TEST(Permission, DoesNotSpreadFromAMemberOfTheGroupWithNoBoxYet) {
   };
   EXPECT_EQ(attach_as(become_nobody, -1), 0);
   EXPECT_EQ(attach_as(become_member, 0), 0);
+}
+
+BOX_TEST(Permission, DoesNotSpreadToATracerThatCameBeforeIt) {
+  auto* step = shared<std::atomic<int>>();
+  for (const bool by_member : {false, true}) {
+    *step = 0;
+    const pid_t member = spawn([&] {
+      become_member();
+      *step = 1;
+      wait_until([&] { return *step == 2; });
+      EXPECT_EQ(in_child([&] { EXPECT_EQ(create(some_twin).error, by_member ? 0 : EPERM); }), 0);
+      if (by_member) return;
+      EXPECT_TRUE(refused(create(some_twin), EPERM, "has traced it"));
+      if (testing::Test::HasFailure()) return;
+      setenv("EXPECT_NO_PERMISSION", "1", 1);
+      execl("/proc/self/exe", "test", "--gtest_filter=*.AfterExec", "--gtest_brief=1", nullptr);
+    });
+    wait_until([&] { return *step == 1; });
+    const auto trace_and_leave = [&] {
+      by_member ? become_member() : become_nobody();
+      EXPECT_EQ(ptrace(PTRACE_SEIZE, member, 0, 0), 0);
+    };
+    EXPECT_EQ(in_child(trace_and_leave), 0);
+    const Sysctl group("privbox_group", "4242");
+    *step = 2;
+    EXPECT_EQ(finish(member), 0);
+  }
+}
+
+BOX_TEST(Permission, DoesNotSpreadToAParentThatIsAskedToTrace) {
+  const Sysctl group("privbox_group", "4242");
+  auto* dropped = shared<std::atomic<bool>>();
+  for (const bool by_member : {false, true}) {
+    *dropped = false;
+    const auto parent = [&] {
+      const pid_t member = spawn([&] {
+        become_member();
+        wait_until([&] { return dropped->load(); });
+        EXPECT_EQ(ptrace(PTRACE_TRACEME, 0, 0, 0), by_member ? 0 : -1);
+      });
+      by_member ? become_member() : become_nobody();
+      *dropped = true;
+      EXPECT_EQ(finish(member), 0);
+    };
+    EXPECT_EQ(in_child(parent), 0);
+  }
 }
 
 // pidfd_getfd() makes ptrace's check, and unlike the others says so for a task with no mm.

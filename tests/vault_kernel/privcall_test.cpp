@@ -5,6 +5,8 @@
 #include <cpuid.h>
 #include <fcntl.h>
 #include <grp.h>
+#include <sys/prctl.h>
+#include <sys/ptrace.h>
 #include <xmmintrin.h>
 
 #include <ctime>
@@ -75,6 +77,29 @@ VAULT_TEST(Create, NeedsTheGrant) {
             0);
   const Sysctl off("privbox_enabled", "0");
   EXPECT_EQ(create_vault(fixture_image()).error, EPERM);
+}
+
+VAULT_TEST(Create, IsRefusedAfterATracerWithoutTheGroup) {
+  const Sysctl group("privbox_vault_group", "4242");
+  auto* step = shared<std::atomic<int>>();
+  const pid_t member = spawn([&] {
+    const gid_t granted = 4242;
+    ASSERT_EQ(setgroups(1, &granted) | setgid(65534) | setuid(65534), 0);
+    prctl(PR_SET_DUMPABLE, 1);
+    *step = 1;
+    wait_until([&] { return *step == 2; });
+    const Result result = create_vault(fixture_image());
+    EXPECT_EQ(result.error, EPERM);
+    EXPECT_NE(result.reason.find("has traced it"), std::string::npos);
+  });
+  wait_until([&] { return *step == 1; });
+  EXPECT_EQ(in_child([&] {
+              become_nobody();
+              EXPECT_EQ(ptrace(PTRACE_SEIZE, member, 0, 0), 0);
+            }),
+            0);
+  *step = 2;
+  EXPECT_EQ(finish(member), 0);
 }
 
 VAULT_TEST(Lockdown, DISABLED_RefusesAVault) {

@@ -22,6 +22,8 @@ static inline bool privbox_owns_option(int option)
 static inline void privbox_init_mm(struct mm_struct *mm)
 {
 	mm->context.privbox = NULL;
+	/* What a tracer made the process do, it can make the next program do. */
+	mm->context.privbox_exposed = current->mm && current->mm->context.privbox_exposed;
 }
 
 static inline void privbox_init_thread(struct task_struct *task)
