@@ -86,6 +86,14 @@ inline std::optional<uint32_t> unfinished_instruction(std::span<const uint8_t> c
   return std::nullopt;
 }
 
+// Code for ABI version 1 is known by its landings, each of which had a branch.
+inline const char* advice_on_age(std::span<const uint8_t> code) {
+  constexpr std::array<uint8_t, 8> kBranchingLanding = {0xf7, 0xc4, 0, 8, 0, 0, 0x74, 0xf1};
+  if (std::ranges::search(code, kBranchingLanding).empty()) return "";
+  return ". It was saved for ABI version 1, whose guards were branches. Rebuild the program, and "
+         "save it again";
+}
+
 // An image whose code is `body` and then at least one ud2.
 inline std::vector<uint8_t> make_image(std::span<const uint8_t> body, uint32_t start = PRIVBOX_CODE,
                                        std::span<const privbox_slot> slots = {}) {
@@ -132,9 +140,9 @@ class Verifier {
     if (verdict.outcome == PRIVBOX_REJECTED) {
       const auto code = bytes.subspan(sizeof header, header.code_size);
       const std::string subject = verdict.subject;
-      return Rejection{images_ + 1, verdict.offset,
-                       detail::display_instruction(code, verdict.offset),
-                       subject + (subject.empty() ? "" : " ") + verdict.reason};
+      return Rejection{
+          images_ + 1, verdict.offset, detail::display_instruction(code, verdict.offset),
+          subject + (subject.empty() ? "" : " ") + verdict.reason + detail::advice_on_age(code)};
     }
     if (verdict.outcome != PRIVBOX_ACCEPTED) return malformed(verdict.reason);
     labels_.insert(labels_.end(), labels.begin(), labels.end());

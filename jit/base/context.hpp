@@ -28,6 +28,7 @@ struct Context {
   u64 recent_calls;         // in mode `auto`, the system calls that no account has yet
   u32 ticks_left;           // heads to pass before the next Exit::relink
   u32 stale;                // the table was emptied: go through it after the next system call
+  u32 last_branch;          // the offset in the box of the latest indirect branch or return
   bool on_alternate_stack;  // or was, until it jumped out of that handler
   bool inside;              // the program is running boxed, or is on its way in
 };

@@ -19,6 +19,9 @@ inline constexpr Reg kScratch = r11;
 // The program's registers that live in the context while it is boxed.
 inline constexpr RegSet kDisplaced = bit(r9) | bit(r10) | bit(r11);
 
+// What a clamp makes of a pointer with bit 63 set.
+inline constexpr u64 kClamped = 1;
+
 constexpr bool is_displaced(Reg reg) { return (bit(reg) & kDisplaced) != 0; }
 
 // A memory operand.

@@ -267,10 +267,21 @@ class Decoder {
     const Encoded bare = reencode(out_, {}, at(rax));
     if (privbox_allowed_length(bare.bytes.data(), bare.length) != bare.length) return Kind::step;
     if (out_.layout.high_byte && ((out_.reads | out_.writes) & bit(rsp)) != 0) return Kind::step;
+    if ((out_.writes & bit(rsp)) != 0 && !can_run_twice()) return Kind::step;
     if (in_.meta.category == ZYDIS_CATEGORY_STRINGOP) return Kind::string;
     out_.prefetch = in_.meta.category == ZYDIS_CATEGORY_PREFETCH;
     if (out_.layout.encoding == Encoding::legacy && out_.fields.rm != no_reg) find_memory_form();
     return classify_allowed();
+  }
+
+  // A new rsp is checked once it is known. If it fails, the instruction runs again from its start.
+  bool can_run_twice() const {
+    const bool writes_memory = std::ranges::any_of(
+        std::span(operands_.data(), in_.operand_count), [](const auto& operand) {
+          return operand.type == ZYDIS_OPERAND_TYPE_MEMORY &&
+                 (operand.actions & ZYDIS_OPERAND_ACTION_MASK_WRITE) != 0;
+        });
+    return out_.writes == bit(rsp) && !writes_memory && (out_.flags_read & out_.flags_written) == 0;
   }
 
   void find_memory_form() {

@@ -46,8 +46,10 @@ inline void before_core_dump(int signal, siginfo_t* info, void* raw_frame) {
   set_alignment_check(false);
   if (__builtin_return_address(0) != nullptr) return take_default_action(signal);
   const SignalFrame frame(info, raw_frame);
-  if (make_native(signal, frame)) context.inside = false;
-  if (!comes_from_instruction(*info)) send_again(*info);
+  if (!repeats_natively(signal, frame)) {
+    if (make_native(signal, frame)) context.inside = false;
+    if (!comes_from_instruction(*info)) send_again(*info);
+  }
   // A call such as ppoll may have let it through for its own duration only.
   sigdelset(&frame.frame()->uc_sigmask, signal);
   // The kernel expects a handler to have returned.

@@ -251,12 +251,21 @@ class DoorWriter {
     out_->mov(memory(context_field(offsetof(Context, stale)), 4), 0);
     out_->mov(x86::rsp, memory(kFloor));
     out_->mov(gp(kStack), memory(home(rsp)));
-    if (mode_ == Mode::user) return out_.jump(Label::at(routines_.resume));
-    out_->mov(x86::eax, SYS_arch_prctl);
-    out_->mov(x86::edi, ARCH_PRIVBOX_INVOKE);
-    out_->mov(x86::esi, routines_.resume);
-    out_->syscall();
-    out_->mov(memory(kTarget), x86::rax);  // the errno
+    if (mode_ == Mode::user) {
+      // As the kernel does, this refuses a stack pointer with bit 63 set.
+      out_->mov(x86::ecx, 63);
+      out_->sarx(x86::rcx, gp(kStack), x86::rcx);
+      out_->not_(x86::rcx);
+      const u32 refused = out_.skip(Emitter::Skip::if_rcx_zero);
+      out_.jump(Label::at(routines_.resume));
+      out_.land(refused);
+    } else {
+      out_->mov(x86::eax, SYS_arch_prctl);
+      out_->mov(x86::edi, ARCH_PRIVBOX_INVOKE);
+      out_->mov(x86::esi, routines_.resume);
+      out_->syscall();
+      out_->mov(memory(kTarget), x86::rax);  // the errno
+    }
     out_->mov(x86::r11d, static_cast<u32>(Exit::refused));
     out_.jump(side_exit_);
   }

@@ -87,8 +87,8 @@ class SideExits {
   // At the start of a function, the stack is aligned so, and its top is a translated return site.
   static void arrange_return(const Box& box) {
     const u64 stack = context.homes.regs[rsp];
-    if (stack % 16 != 8 || context.homes.pc < kPage || !box.is_return_site(peek<u64>(stack)))
-      return;
+    const bool could_be_code = context.homes.pc >= kPage && context.homes.pc >> 56 == 0;
+    if (stack % 16 != 8 || !could_be_code || !box.is_return_site(peek<u64>(stack))) return;
     *pointer_to<u64>(stack) =
         return_trampoline_for(peek<u64>(stack), box.address(box.doors().returned));
   }

@@ -38,7 +38,7 @@ class SignalFrame {
 
   void make_native(int signal, const Mark& mark, const Twin& twin) const {
     const Homes cpu = state();
-    Homes native = native_state(mark, cpu.regs, context.homes);
+    Homes native = native_state(mark, cpu.regs, flags(), context.homes);
     // A system call leaves its return address in rcx. One that is to be restarted has yet to run.
     const u64 past_call = cpu.regs[rcx] - cpu.pc;
     const bool programs_call = (mark.in_homes & bit(rcx)) == 0;

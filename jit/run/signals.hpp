@@ -3,6 +3,7 @@
 // the native context; afterwards the thread goes back into the box.
 #pragma once
 
+#include "bad_addresses.hpp"
 #include "cpu_state.hpp"
 #include "runtime.hpp"
 #include "scopes.hpp"
@@ -147,10 +148,23 @@ inline std::optional<Interruption> make_native(int signal, const SignalFrame& fr
     if (mark == nullptr) continue;
     const Interruption before{frame.state(), context.homes, box, box->epoch(), context.inside};
     context.side_exits += before.inside ? 1 : 0;
+    std::optional<BadAddress> fault;
+    if (signal == SIGSEGV) fault.emplace(frame, *mark, box->twin());
     frame.make_native(signal, *mark, box->twin());
+    if (fault) fault->correct();
     return before;
   }
   return std::nullopt;
+}
+
+// If so, the frame is now native, and the return to it gives the fault again.
+inline bool repeats_natively(int signal, const SignalFrame& frame) {
+  const Twin& twin = Runtime::get()->box().twin();
+  const Mark* mark = signal == SIGSEGV ? twin.mark_at(frame.pc()) : nullptr;
+  if (mark == nullptr || !BadAddress(frame, *mark, twin).has_to_run_natively()) return false;
+  make_native(signal, frame);
+  context.inside = false;
+  return true;
 }
 
 // A function that is to be entered as the kernel enters a handler.
@@ -197,6 +211,7 @@ inline std::optional<Delivery> move_to_program(int signal, const SignalFrame& fr
     make_native(signal, frame);
     return run_handler(signal, frame, handler);
   }
+  if (repeats_natively(signal, frame)) return;
   // Another handler has called this one, and the frame has to stay where that one knows it.
   const bool is_chained = stack != frame.start();
   if (is_chained || !Thread::is_on_runtime_stack(frame.start())) {

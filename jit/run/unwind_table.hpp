@@ -133,6 +133,7 @@ class UnwindTable {
     } else {
       out_.push_register(dwarf::kColumns[reg]);
     }
+    if (reg > r11) return;
     push(field([](Mark& mark) { --mark.in_homes; }).part(reg, 1), 1);
     out_.when([&] {
       out_.run(Op::drop);

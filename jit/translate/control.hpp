@@ -200,8 +200,14 @@ class ControlTranslator {
     guards_.forget();
   }
 
+  // A branch to an address that is not canonical faults where it stands, not at its target.
+  void record_branch() {
+    out_->mov(memory(context_field(offsetof(Context, last_branch)), 4), out_.offset());
+  }
+
   // Into r11 and the context.
   void load_target(const Instruction& branch) {
+    record_branch();
     const Reg target = data_.value_of(branch);
     out_->mov(memory(kPcHome), gp(target));
     if (target != kScratch) out_->mov(x86::r11, gp(target));
@@ -215,6 +221,7 @@ class ControlTranslator {
 
   void ret(const Instruction& instruction) {
     const bool predicted = instruction.value == 0 && !keep_flags_ && !instruction.inlined;
+    record_branch();
     if (!predicted || !guards_.stack_touched()) {
       out_->mov(x86::r11, memory(guards_.stack()));
       guards_.note_access(guards_.stack());

@@ -18,7 +18,7 @@ class DataTranslator {
       case Kind::string: string(instruction); break;
       case Kind::push: push(instruction); break;
       case Kind::pop: pop(instruction.reg); break;
-      case Kind::leave: leave(); break;
+      case Kind::leave: leave(instruction); break;
       case Kind::adjust_stack:
         if (instruction.live_after == 0 && is_small(instruction.value)) {
           guards_.move_stack(static_cast<i32>(instruction.value));
@@ -48,7 +48,8 @@ class DataTranslator {
     const Reg to = instruction.reg;
     const Reg from = to == instruction.fields.rm ? instruction.fields.reg : instruction.fields.rm;
     if (to == rsp) {
-      guards_.set_stack(guards_.readable(from), guards_.after(instruction.next()));
+      guards_.set_stack(guards_.readable(from), guards_.after(instruction.next()),
+                        instruction.live_flags != 0);
     } else if (is_displaced(to)) {
       guards_.store(to, guards_.readable(from));
     } else {
@@ -78,9 +79,7 @@ class DataTranslator {
   }
 
   void string(const Instruction& instruction) {
-    for (const Reg pointer : {rsi, rdi}) {
-      if ((instruction.reads & bit(pointer)) != 0) guards_.guard_in_place(pointer);
-    }
+    guards_.guard_in_place(instruction.reads);
     out_.bytes(reencode(instruction, {}, {}));
     // Zydis does not list the pointers of cmps and scas as written.
     guards_.clobbered(instruction.writes | bit(rsi) | bit(rdi));
@@ -107,8 +106,8 @@ class DataTranslator {
   }
 
   // A fault shows the new rsp, but to run `leave` again from there does the same.
-  void leave() {
-    guards_.set_stack(rbp, guards_.here());
+  void leave(const Instruction& instruction) {
+    guards_.set_stack(rbp, guards_.here(), instruction.live_flags != 0);
     pop(rbp);
   }
 
@@ -187,7 +186,8 @@ class DataTranslator {
     }
     const Mark stored = guards_.after(instruction.next());
     if ((instruction.writes & bit(rsp)) != 0) {
-      guards_.set_stack(holders[rsp], stored);
+      guards_.set_stack(holders[rsp], stored,
+                        (instruction.live_flags | instruction.live_after) != 0);
     } else {
       out_.mark(stored);
     }

@@ -67,6 +67,11 @@ class Detours {
     for (const FailedCheck& check : guards_.failed_checks()) {
       begin_detour(check.label, check.pc);
       guards_.move_stack(check.stack_delta);
+      out_.mark(guards_.here().with_homes(check.borrowed).checking(check.cleared));
+      if (check.cleared != rsp) out_->bts(gp(check.cleared), 63);
+      out_.mark(guards_.here().with_homes(check.borrowed));
+      guards_.reload(check.borrowed);
+      out_.mark(guards_.here());
       guards_.settle_stack(guards_.here());
       leave(Exit::address, check.pc);
     }

@@ -37,7 +37,7 @@ struct Label {
   static Label at(u32 offset) { return {offset, true}; }
 };
 
-enum Condition : u8 { kIfEqual = 4, kIfNotEqual = 5, kIfSign = 8 };
+enum Condition : u8 { kIfCarry = 2, kIfEqual = 4, kIfNotEqual = 5, kIfSign = 8 };
 
 class Emitter {
  public:
@@ -72,6 +72,11 @@ class Emitter {
       }
     }
     marks_.push_back(mark);
+  }
+  Mark last_mark() const {
+    Mark mark = marks_.back();
+    mark.boundary = 0;
+    return mark;
   }
   void mark_boundary() { marks_.back().boundary = 1; }
 
@@ -132,12 +137,16 @@ class Emitter {
     halve(to);
   }
 
-  static constexpr u32 kLandingLead = 7;
+  // `count` is overwritten, and is not `from`.
+  void clamp(Reg to, Reg from, Reg count) {
+    assembler_.mov(gp(count).r32(), 63);
+    assembler_.sarx(gp(count), gp(from), gp(count));
+    assembler_.shrx(gp(to), gp(from), gp(count));
+  }
+
   void landing(Label label) {
-    assembler_.or_(x86::rsp, PRIVBOX_STACK_FLOOR);
     bind(label);
-    assembler_.test(x86::esp, PRIVBOX_STACK_ROOM);
-    bytes({0x74, 0xf1});
+    assembler_.or_(x86::rsp, PRIVBOX_STACK_ROOM);
   }
 
   void dispatch() {

@@ -13,6 +13,8 @@ struct FailedCheck {
   Label label;
   u64 pc;
   i32 stack_delta;
+  Reg cleared;  // the register that has lost bit 63, or rsp
+  RegSet borrowed;
 };
 
 class Guards {
@@ -65,9 +67,10 @@ class Guards {
     touched_ = false;
   }
 
-  // `state` has rsp in r10.
-  void set_stack(Reg from, Mark state) {
+  // `state` has rsp in r10. If bit 63 is set, the instruction runs again, natively.
+  void set_stack(Reg from, Mark state, bool keep_flags) {
     state.stack_delta = 0;
+    if (!is_safe(from)) keep_flags ? leave_if_negative(from) : check(from);
     if (is_safe(from)) {
       out_->mov(gp(kStack), gp(from));
       out_.mark(state);
@@ -150,12 +153,14 @@ class Guards {
     return reg;
   }
 
-  void give_back() {
-    for (RegSet left = borrowed_; left != 0; left &= left - 1) {
+  void give_back() { reload(std::exchange(borrowed_, 0)); }
+
+  void reload(RegSet registers) {
+    for (RegSet left = registers; left != 0; left &= left - 1) {
       const Reg reg = Reg(std::countr_zero(left));
       out_->mov(gp(reg), memory(home(reg)));
     }
-    clobbered(std::exchange(borrowed_, 0));
+    clobbered(registers);
   }
 
   // The instruction's address, in the CPU's registers and not yet safe. It may use r11.
@@ -182,7 +187,7 @@ class Guards {
       return absolute(instruction.absolute);
     }
     const Address original = instruction.address;
-    if (scratch_.kind == Scratch::masked && scratch_.reg == original.base && is_near(original) &&
+    if (scratch_.kind == Scratch::clamped && scratch_.reg == original.base && is_near(original) &&
         !instruction.thread_local_memory) {
       return at(kScratch, original.displacement);
     }
@@ -194,23 +199,31 @@ class Guards {
       clobbered(bit(kScratch));
       address = at(kScratch);
     }
-    // A prefetch of a bad address is no error.
-    if (flags_dead_ && !instruction.prefetch) {
+    if (instruction.prefetch) {
+      // A bad address is no error here.
+      mask_into_scratch(address.base);
+    } else if (flags_dead_) {
       check(address.base);
       return address;
+    } else {
+      clamp_into_scratch(address.base);
     }
-    mask_into_scratch(address.base);
-    if (address.base != kScratch) scratch_ = {Scratch::masked, address.base};
     return at(kScratch, address.displacement);
   }
 
-  // For an implicit operand, which has to be safe where it is.
-  void guard_in_place(Reg reg) {
-    if (is_safe(reg)) return;
-    if (flags_dead_) return check(reg);
-    mask_into_scratch(reg);
-    out_->mov(gp(reg), gp(kScratch));
-    copied(reg, kScratch);
+  // For implicit operands, which have to be safe where they are.
+  void guard_in_place(RegSet pointers) {
+    const auto for_each_unsafe = [&](auto guard_one) {
+      for (const Reg reg : {rsi, rdi}) {
+        if ((pointers & bit(reg)) != 0 && !is_safe(reg)) guard_one(reg);
+      }
+    };
+    for_each_unsafe([&](Reg reg) { flags_dead_ ? check(reg) : leave_if_negative(reg); });
+    for_each_unsafe([&](Reg reg) {
+      mask_into_scratch(reg);
+      out_->mov(gp(reg), gp(kScratch));
+      copied(reg, kScratch);
+    });
   }
 
   Address absolute(u64 address) {
@@ -228,23 +241,63 @@ class Guards {
 
  private:
   struct Scratch {
-    enum Kind : u8 { unknown, value, masked, constant } kind = unknown;
+    enum Kind : u8 { unknown, value, clamped, constant } kind = unknown;
     Reg reg = no_reg;
     u64 address = 0;
   };
 
-  // So near its base that a negative base makes an address that nobody can map.
+  // So near its base that a negative base, or a clamped one, makes an address that nobody can map.
   static bool is_near(const Address& address) {
     return address.index == no_reg && address.displacement >= -PRIVBOX_REACH &&
-           address.displacement < static_cast<i32>(kPage);
+           address.displacement < static_cast<i32>(kPage - kClamped);
   }
 
+  Label failure(Reg cleared, RegSet borrowed) {
+    failed_checks_.push_back({out_.new_label(), pc_, stack_delta_, cleared, borrowed});
+    return failed_checks_.back().label;
+  }
+
+  // The register is safe whichever way the branch is predicted.
   void check(Reg reg) {
-    const Label failed = out_.new_label();
-    failed_checks_.push_back({failed, pc_, stack_delta_});
-    out_->test(gp(reg), gp(reg));
-    out_.jump_if(kIfSign, failed);
+    const Mark state = out_.last_mark();
+    out_->btr(gp(reg), 63);
+    out_.mark(state.checking(reg));
+    out_.jump_if(kIfCarry, failure(reg, borrowed_));
+    out_.mark(state);
     safe_ |= bit(reg);
+  }
+
+  // Keeps the flags, at a price that suits only what is rare. It makes nothing safe.
+  void leave_if_negative(Reg reg) {
+    const Mark state = out_.last_mark();
+    out_->mov(memory(home(rcx)), x86::rcx);
+    out_.mark(state.with_homes(bit(rcx)));
+    out_->mov(x86::ecx, 63);
+    if (reg == rcx) {
+      out_->shrx(x86::rcx, memory(home(rcx)), x86::rcx);
+    } else {
+      out_->shrx(x86::rcx, gp(reg), x86::rcx);
+    }
+    const u32 positive = out_.skip(Emitter::Skip::if_rcx_zero);
+    out_.jump(failure(rsp, borrowed_ | bit(rcx)));
+    out_.land(positive);
+    out_->mov(x86::rcx, memory(home(rcx)));
+    out_.mark(state);
+    forget();
+  }
+
+  // Keeps the flags. An access through a pointer with bit 63 set faults in the first page.
+  void clamp_into_scratch(Reg reg) {
+    if (reg != kScratch) {
+      out_.clamp(kScratch, reg, kScratch);
+      scratch_ = {Scratch::clamped, reg};
+    } else {
+      out_.clamp(kScratch, kScratch, borrow(safe_));
+      give_back();
+      out_.mark(here());
+      scratch_ = {};
+    }
+    safe_ |= bit(kScratch);
   }
 
   void mask_into_scratch(Reg reg) {

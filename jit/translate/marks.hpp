@@ -18,7 +18,8 @@ struct Mark {
   u64 pc : 47 = 0;
   i64 stack_delta : 17 = 0;
   u64 offset : 28 = 0;
-  u64 in_homes : 16 = 0;  // a RegSet
+  u64 in_homes : 12 = 0;        // a RegSet, of those up to r11
+  u64 sign_in_carry : 4 = rsp;  // the CPU's register that a check has taken bit 63 from, or rsp
   u64 stack_in : 4 = rsp;
   u64 stack_doubled : 1 = 0;  // between the halves of a mask
   u64 pc_in : 2 = kPcInMark;
@@ -49,6 +50,12 @@ struct Mark {
     return mark;
   }
 
+  Mark checking(Reg reg) const {
+    Mark mark = *this;
+    mark.sign_in_carry = reg;
+    return mark;
+  }
+
   Reg pending_in(Reg reg) const { return Reg(pending >> 4 * (reg - r9) & 15); }
 
   // Records that the program's `reg` is in the CPU's `holder`.
@@ -67,7 +74,8 @@ static_assert(sizeof(Mark) == 16);
 using Registers = std::array<u64, 16>;
 
 // The program's own registers and pc, from the CPU's and the context's.
-inline Homes native_state(const Mark& mark, const Registers& cpu, const Homes& homes) {
+inline Homes native_state(const Mark& mark, Registers cpu, u64 flags, const Homes& homes) {
+  if (mark.sign_in_carry != rsp) cpu[mark.sign_in_carry] |= flags << 63;
   Homes state{mark.pc, cpu};
   state.regs[rsp] = cpu[mark.stack_in] >> mark.stack_doubled;
   for (unsigned reg = 0; reg < 16; ++reg) {

@@ -74,8 +74,7 @@ class RegionWriter {
     if (instruction.entry) (inline_entry ? inline_entries_ : cold_entries_).push_back(index);
     if (inline_entry) entries_.emit(out_, instruction.pc);
     if (instruction.called) {
-      constexpr u32 kLead = Emitter::kLandingLead;
-      out_.pad_to(round_up(out_.offset() + kLead, kFunctionAlignment) - kLead);
+      out_.pad_to(round_up(out_.offset(), kFunctionAlignment));
       out_.mark(Mark::boxed(instruction.pc));
       out_.landing(landing_label(index));
     }
@@ -110,9 +109,8 @@ class RegionWriter {
     out_.jump_if(kIfSign, detours_.exit(Exit::relink, pc));
   }
 
-  // The program's own code can look like a check or a mask, and no label may lie inside those.
+  // The program's own code can look like a mask or a clamp, and no label may lie inside those.
   static bool could_end_sequence(const Instruction& instruction) {
-    if (instruction.kind == Kind::branch) return (instruction.condition & ~1) == kIfSign;
     return instruction.layout.encoding == Encoding::vex3;
   }
 

@@ -6,7 +6,7 @@
 #ifndef _UAPI_ASM_X86_PRIVBOX_H
 #define _UAPI_ASM_X86_PRIVBOX_H
 
-#define PRIVBOX_ABI_VERSION	1
+#define PRIVBOX_ABI_VERSION	2
 
 /*
  * A box and its twin share one layout. All addresses in this file are offsets
@@ -38,7 +38,7 @@
  * page. The slot at PRIVBOX_STACK_FLOOR holds the address of PRIVBOX_EMPTY.
  */
 #define PRIVBOX_STACK_FLOOR	0xff8
-#define PRIVBOX_STACK_ROOM	0x800	/* set in rsp while a call fits */
+#define PRIVBOX_STACK_ROOM	0x800	/* a landing sets it, which empties a full stack */
 
 /* The largest negative displacement, and the largest step of r10. */
 #define PRIVBOX_REACH		0x80000

@@ -2,7 +2,8 @@
 /*
  * The rules of docs/sandbox.md. Code is a row of units, each an instruction or
  * a sequence. The first pass finds the labels. The second walks forward with
- * the set of safe registers, and checks each unit against it.
+ * the set of safe registers, and checks each unit against it. No rule learns
+ * anything from a conditional branch, which the CPU may take the wrong way.
  */
 #ifndef PRIVBOX_VERIFY_C
 #define PRIVBOX_VERIFY_C
@@ -14,19 +15,20 @@
 #define PRIVBOX_ALWAYS_SAFE	(PRIVBOX_BIT(PRIVBOX_R9) | PRIVBOX_BIT(PRIVBOX_R10))
 
 #define PRIVBOX_OP_LEA		0x8d
-#define PRIVBOX_OP_TEST		0x85
-#define PRIVBOX_OP_JS_SHORT	0x78
-#define PRIVBOX_OP_JS_NEAR	(PRIVBOX_MAP_0F * 256 + 0x88)
+#define PRIVBOX_OP_MOV_IMM	0xb8
+#define PRIVBOX_OP_BIT_IMM	(PRIVBOX_MAP_0F * 256 + 0xba)
+#define PRIVBOX_OP_SHIFTX	((PRIVBOX_MAP_VEX + 1) * 256 + 0xf7)
 #define PRIVBOX_OP_RORX		((PRIVBOX_MAP_VEX + 2) * 256 + 0xf0)
 
-/* full: or rsp, FLOOR; test esp, ROOM; jz full */
-PRIVBOX_LOCAL const __u8 privbox_landing[] = {
-	0x48, 0x81, 0xcc, PRIVBOX_STACK_FLOOR & 0xff, PRIVBOX_STACK_FLOOR >> 8, 0x00, 0x00,
-	0xf7, 0xc4, PRIVBOX_STACK_ROOM & 0xff, PRIVBOX_STACK_ROOM >> 8, 0x00, 0x00,
-	0x74, 0xf1,
-};
+/* What tells apart the instructions that share one of those opcodes. */
+#define PRIVBOX_BTR		PRIVBOX_T_REG(6)
+#define PRIVBOX_SARX		PRIVBOX_T_PREFIX(2)
+#define PRIVBOX_SHRX		PRIVBOX_T_PREFIX(3)
 
-#define PRIVBOX_LANDING_CALL	7	/* where its second instruction starts */
+/* or rsp, ROOM */
+PRIVBOX_LOCAL const __u8 privbox_landing[] = {
+	0x48, 0x81, 0xcc, PRIVBOX_STACK_ROOM & 0xff, PRIVBOX_STACK_ROOM >> 8, 0x00, 0x00,
+};
 
 /* movzx ecx, r11w; lea r11, [rip + rel32]; then jmp [r11 + rcx*8] */
 PRIVBOX_LOCAL const __u8 privbox_dispatch_head[] = { 0x41, 0x0f, 0xb7, 0xcb, 0x4c, 0x8d, 0x1d };
@@ -41,8 +43,8 @@ PRIVBOX_LOCAL const char privbox_register_names[16][4] = {
 
 enum privbox_shape {
 	PRIVBOX_SHAPE_SINGLE,
-	PRIVBOX_SHAPE_CHECK,	/* insn is the js */
 	PRIVBOX_SHAPE_MASK,	/* insn is the lea */
+	PRIVBOX_SHAPE_CLAMP,	/* insn is the shrx */
 	PRIVBOX_SHAPE_LANDING,	/* no insn */
 	PRIVBOX_SHAPE_DISPATCH,	/* no insn */
 };
@@ -51,7 +53,6 @@ struct privbox_unit {
 	enum privbox_shape shape;
 	enum privbox_kind kind;
 	__u32 length;
-	__u32 checked;		/* the register of a check */
 	struct privbox_insn insn;
 };
 
@@ -125,30 +126,60 @@ PRIVBOX_LOCAL int privbox_is_doubling(const struct privbox_insn *insn)
 	       !(insn->displacement & 1);
 }
 
-/* Extends @unit over the next instruction if the two are a check or a mask. */
-PRIVBOX_LOCAL void privbox_pair(const struct privbox_walk *w, struct privbox_unit *unit)
+/* The last byte of the instruction that ends @length bytes into the current unit. */
+PRIVBOX_LOCAL __u32 privbox_last_byte(const struct privbox_walk *w, __u32 length)
 {
-	__u32 at = w->at + unit->length, number = unit->insn.field[PRIVBOX_FIELD_REG];
+	return w->code[w->at + length - 1];
+}
+
+PRIVBOX_LOCAL int privbox_decode_at(const struct privbox_walk *w, __u32 length,
+				    struct privbox_insn *insn)
+{
+	return privbox_decode(w->code + w->at + length, w->size - w->at - length, insn);
+}
+
+/* Extends @unit over the next instruction if the two are a mask. */
+PRIVBOX_LOCAL void privbox_find_mask(const struct privbox_walk *w, struct privbox_unit *unit)
+{
 	struct privbox_insn next;
 
-	if (privbox_is_on_itself(&unit->insn, PRIVBOX_OP_TEST)) {
-		if (number != PRIVBOX_RSP &&
-		    privbox_decode(w->code + at, w->size - at, &next) &&
-		    (next.opcode == PRIVBOX_OP_JS_SHORT || next.opcode == PRIVBOX_OP_JS_NEAR)) {
-			unit->shape = PRIVBOX_SHAPE_CHECK;
-			unit->kind = PRIVBOX_KIND_JCC;
-			unit->checked = number;
-			unit->insn = next;
-			unit->length += next.length;
-		}
-	} else if (privbox_is_doubling(&unit->insn)) {
-		if (privbox_decode(w->code + at, w->size - at, &next) &&
-		    privbox_is_on_itself(&next, PRIVBOX_OP_RORX) &&
-		    next.field[PRIVBOX_FIELD_REG] == number &&
-		    w->code[at + next.length - 1] == 1) {
-			unit->shape = PRIVBOX_SHAPE_MASK;
-			unit->length += next.length;
-		}
+	if (privbox_is_doubling(&unit->insn) &&
+	    privbox_decode_at(w, unit->length, &next) &&
+	    privbox_is_on_itself(&next, PRIVBOX_OP_RORX) &&
+	    next.field[PRIVBOX_FIELD_REG] == unit->insn.field[PRIVBOX_FIELD_REG] &&
+	    privbox_last_byte(w, unit->length + next.length) == 1) {
+		unit->shape = PRIVBOX_SHAPE_MASK;
+		unit->length += next.length;
+	}
+}
+
+/* Whether @insn shifts a 64-bit register by the register @count. */
+PRIVBOX_LOCAL int privbox_is_shift(const struct privbox_insn *insn, __u64 direction, __u32 count)
+{
+	return privbox_is_wide(insn, PRIVBOX_OP_SHIFTX) && (insn->traits & direction) &&
+	       !insn->has_memory && insn->field[PRIVBOX_FIELD_VVVV] == count;
+}
+
+/* Extends @unit over the next two if the three are mov T, 63; sarx T, X, T; shrx R, X, T. */
+PRIVBOX_LOCAL void privbox_find_clamp(const struct privbox_walk *w, struct privbox_unit *unit)
+{
+	__u32 count = unit->insn.field[PRIVBOX_FIELD_RM];
+	struct privbox_insn sign, shift;
+
+	if ((unit->insn.opcode & ~7U) == PRIVBOX_OP_MOV_IMM &&
+	    unit->insn.form->immediate == 4 &&
+	    privbox_signed(w->code + w->at + unit->length - 4, 4) == 63 &&
+	    !(PRIVBOX_BIT(count) & PRIVBOX_ALWAYS_SAFE) &&
+	    privbox_decode_at(w, unit->length, &sign) &&
+	    privbox_is_shift(&sign, PRIVBOX_SARX, count) &&
+	    sign.field[PRIVBOX_FIELD_REG] == count &&
+	    sign.field[PRIVBOX_FIELD_RM] != count &&
+	    privbox_decode_at(w, unit->length + sign.length, &shift) &&
+	    privbox_is_shift(&shift, PRIVBOX_SHRX, count) &&
+	    shift.field[PRIVBOX_FIELD_RM] == sign.field[PRIVBOX_FIELD_RM]) {
+		unit->shape = PRIVBOX_SHAPE_CLAMP;
+		unit->insn = shift;
+		unit->length += sign.length + shift.length;
 	}
 }
 
@@ -191,7 +222,8 @@ PRIVBOX_LOCAL int privbox_read_unit(struct privbox_walk *w, struct privbox_unit 
 		return privbox_reject(w, privbox_why_unlisted(w, &unit->insn));
 	unit->shape = PRIVBOX_SHAPE_SINGLE;
 	unit->kind = (enum privbox_kind)unit->insn.form->kind;
-	privbox_pair(w, unit);
+	privbox_find_mask(w, unit);
+	privbox_find_clamp(w, unit);
 	return 0;
 }
 
@@ -234,8 +266,7 @@ PRIVBOX_LOCAL void privbox_mark(struct privbox_walk *w, __u32 at, enum privbox_l
 PRIVBOX_LOCAL void privbox_mark_labels(struct privbox_walk *w, const struct privbox_unit *unit)
 {
 	if (unit->shape == PRIVBOX_SHAPE_LANDING) {
-		privbox_mark(w, w->at, PRIVBOX_LABEL_JUMP);
-		privbox_mark(w, w->at + PRIVBOX_LANDING_CALL, PRIVBOX_LABEL_CALL);
+		privbox_mark(w, w->at, PRIVBOX_LABEL_CALL);
 	} else if (unit->kind == PRIVBOX_KIND_ENTRY) {
 		privbox_mark(w, w->at, PRIVBOX_LABEL_ENTRY);
 	} else if (unit->kind == PRIVBOX_KIND_JCC || unit->kind == PRIVBOX_KIND_JMP) {
@@ -255,8 +286,7 @@ PRIVBOX_LOCAL int privbox_check_interior(struct privbox_walk *w, const struct pr
 			continue;
 		if (unit->shape == PRIVBOX_SHAPE_SINGLE)
 			return privbox_reject(w, "a branch aims inside this instruction");
-		if (unit->shape != PRIVBOX_SHAPE_LANDING || i != PRIVBOX_LANDING_CALL)
-			return privbox_reject(w, "a branch aims inside this guard sequence");
+		return privbox_reject(w, "a branch aims inside this guard sequence");
 	}
 	return 0;
 }
@@ -333,18 +363,20 @@ PRIVBOX_LOCAL int privbox_always_accesses(const struct privbox_insn *insn)
 	       insn->opcode == 0xc7 || insn->opcode == 0x39 || insn->opcode == 0x3b;
 }
 
-/* Whether @unit is a mask, a constant, a copy or a step: what it writes is safe. */
+/* Whether @unit is a mask, clamp, check, constant, copy or step: what it writes is safe. */
 PRIVBOX_LOCAL int privbox_writes_safely(const struct privbox_walk *w,
 					const struct privbox_unit *unit)
 {
 	const struct privbox_insn *insn = &unit->insn;
 
-	if (unit->shape == PRIVBOX_SHAPE_MASK)
+	if (unit->shape == PRIVBOX_SHAPE_MASK || unit->shape == PRIVBOX_SHAPE_CLAMP)
 		return 1;
 	if (!(insn->traits & PRIVBOX_T_W(1)))
 		return 0;
-	if ((insn->opcode & ~7U) == 0xb8)
-		return !(w->code[w->at + insn->length - 1] & 0x80);
+	if (insn->opcode == PRIVBOX_OP_BIT_IMM)
+		return (insn->traits & PRIVBOX_BTR) && privbox_last_byte(w, insn->length) == 63;
+	if ((insn->opcode & ~7U) == PRIVBOX_OP_MOV_IMM)
+		return !(privbox_last_byte(w, insn->length) & 0x80);
 	if (insn->opcode == 0x89)	/* to memory, it writes no register */
 		return !!(w->safe & PRIVBOX_BIT(insn->field[PRIVBOX_FIELD_REG]));
 	if (insn->opcode == 0x8b && !insn->has_memory)
@@ -370,6 +402,8 @@ PRIVBOX_LOCAL int privbox_check_data(struct privbox_walk *w, const struct privbo
 	if (unit->kind == PRIVBOX_KIND_STRING && privbox_check_string(w, insn))
 		return 1;
 
+	if (unit->shape == PRIVBOX_SHAPE_CLAMP)
+		w->safe &= ~PRIVBOX_BIT(insn->field[PRIVBOX_FIELD_VVVV]);
 	if (privbox_writes_safely(w, unit))
 		w->safe |= written;
 	else
@@ -407,8 +441,6 @@ PRIVBOX_LOCAL int privbox_check_unit(struct privbox_walk *w, const struct privbo
 		return 0;
 	if (unit->shape == PRIVBOX_SHAPE_DISPATCH)
 		return privbox_check_dispatch(w);
-	if (unit->shape == PRIVBOX_SHAPE_CHECK)
-		w->safe |= PRIVBOX_BIT(unit->checked);
 	if (unit->kind == PRIVBOX_KIND_CALL)
 		privbox_forget(w);
 	/*

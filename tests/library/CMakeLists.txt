@@ -7,8 +7,8 @@ function(privbox_test_in_both_modes name target)
   privbox_guest_test(${name}.kernel env PRIVBOX_MODE=kernel $<TARGET_FILE:${target}>)
 endfunction()
 
-add_executable(library_tests allocation_test.cpp bypass_test.cpp calls_test.cpp optimised_test.cpp
-  signals_test.cpp system_test.cpp transparency_test.cpp)
+add_executable(library_tests addresses_test.cpp allocation_test.cpp bypass_test.cpp calls_test.cpp
+  optimised_test.cpp signals_test.cpp system_test.cpp transparency_test.cpp)
 target_link_libraries(library_tests PRIVATE privbox::compiled GTest::gtest_main)
 foreach(answer IN ITEMS 1 2)
   add_library(test_plugin_${answer} MODULE plugin.c)

@@ -153,8 +153,9 @@ Trace trace;
 void on_step(int /*signal*/, siginfo_t* info, void* raw_frame) {
   const SignalFrame frame(info, raw_frame);
   const Mark* mark = Runtime::get()->box().twin().mark_at(frame.pc());
-  const Homes state =
-      mark != nullptr ? native_state(*mark, frame.state().regs, context.homes) : frame.state();
+  const Homes state = mark != nullptr
+                          ? native_state(*mark, frame.state().regs, frame.flags(), context.homes)
+                          : frame.state();
   if (!trace.ended && (!trace.states.empty() || state.pc == address_of(stepped_begin))) {
     ++trace.steps;
     const Homes* last = trace.states.empty() ? nullptr : &trace.states.back();

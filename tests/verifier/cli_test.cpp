@@ -55,6 +55,12 @@ TEST(VerifyHex, GivesOffsetInstructionAndRule) {
   }
 }
 
+TEST(VerifyHex, KnowsTheCodeOfAnEarlierVersion) {
+  const Finished finished = privbox({"verify", "--hex", "4881ccf80f0000 f7c400080000 74f1 c3"});
+  EXPECT_EQ(finished.status, 1);
+  EXPECT_HAS(finished.out, "ABI version 1, whose guards were branches. Rebuild the program");
+}
+
 TEST(Usage, MistakesExitWithTwo) {
   expect_error(privbox({"verify", "--hex", "909"}), 2, "odd number of digits");
   expect_error(privbox({"verify", "--hex", "nop"}), 2, "not hexadecimal");

@@ -95,8 +95,9 @@ std::vector<Assembled> assemble_all(const std::vector<std::string>& sources) {
     std::ofstream text(directory / "a.s");
     text << R"(.intel_syntax noprefix
 .macro mask r; lea \r, [\r + \r]; rorx \r, \r, 1; .endm
-.macro check r; test \r, \r; js 92f; .endm
-.macro landing; 93: or rsp, 0xff8; test esp, 0x800; jz 93b; .endm
+.macro check r; btr \r, 63; .endm
+.macro clamp r, x; mov r11d, 63; sarx r11, \x, r11; shrx \r, \x, r11; .endm
+.macro landing; or rsp, 0x800; .endm
 )";
     for (const std::string& source : sources) text << record(source);
   }

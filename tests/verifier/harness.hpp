@@ -53,8 +53,8 @@ struct Assembled {
 };
 
 // Intel syntax, with ";" between instructions. Each source is the start of a box's first image. It
-// may use START, TABLE, GATE, LEAVE, EMPTY and REACH, and the macros `mask R`, `check R`, `landing`
-// (whose second instruction is at +7) and `dispatch`.
+// may use START, TABLE, GATE, LEAVE, EMPTY and REACH, and the macros `mask R`, `check R`,
+// `clamp R, X` (through r11), `landing` and `dispatch`.
 std::vector<Assembled> assemble_all(const std::vector<std::string>& sources);
 Bytes assemble(const std::string& source);
 

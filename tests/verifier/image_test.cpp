@@ -91,9 +91,9 @@ TEST(Header, AnImageNeedsNoCode) {
 TEST(End, ControlMayNotRunOffIt) {
   for (const Bytes& last : {Bytes{0x0f, 0x0b}, {0xc3}, {0xeb, 0xfe}})
     expect_accepted(Box().load(ending_with(last)));
-  const auto tails = assemble_all({"nop", "1: jz 1b", "1: landing; call 1b+7", "ret; landing",
-                                   "endbr64", "mask rax", "1: test rax, rax; js 1b",
-                                   "test rax, rax", "lea rax, [rax + rax]"});
+  const auto tails =
+      assemble_all({"nop", "1: jz 1b", "1: landing; call 1b", "ret; landing", "endbr64", "mask rax",
+                    "1: test rax, rax; js 1b", "test rax, rax", "lea rax, [rax + rax]"});
   for (const auto& tail : tails)
     expect(Box().load(ending_with(tail.code)), PRIVBOX_REJECTED, "runs off the end");
   const Bytes last = assemble(".fill 4096 - 15, 1, 0x90; dispatch");
@@ -103,7 +103,7 @@ TEST(End, ControlMayNotRunOffIt) {
 TEST(End, NothingIsReadPastIt) {
   const auto wholes = assemble_all({"movabs rax, 1", "lock add dword ptr [r9 + 0x1000], 0x1000",
                                     "jmp LEAVE", "vpternlogd zmm0, zmm1, [r9 + 1], 0", "landing",
-                                    "dispatch", "mask rax", "check rax"});
+                                    "dispatch", "mask rax", "check rax", "clamp r11, rax"});
   for (const auto& whole : wholes) {
     for (Bytes part = whole.code; part.pop_back(), !part.empty();) {
       EXPECT_EQ(Box().load(ending_with(part)).outcome, PRIVBOX_REJECTED) << to_hex(part);
@@ -115,18 +115,18 @@ TEST(End, NothingIsReadPastIt) {
 TEST(Labels, SayWhatMayArrive) {
   Box box;
   expect_accepted(
-      box.load(image_of(assemble("1: endbr64; landing; 2: nop; jz 2b; jz 1b; jz 1b+11"))));
+      box.load(image_of(assemble("1: endbr64; landing; 2: nop; jz 2b; jz 1b; jz 1b+4"))));
   for (uint32_t at = 0; at < PRIVBOX_PAGE; ++at) {
-    privbox_label expected = at == 4 || at == 19 ? PRIVBOX_LABEL_JUMP : PRIVBOX_LABEL_NONE;
+    privbox_label expected = at == 11 ? PRIVBOX_LABEL_JUMP : PRIVBOX_LABEL_NONE;
     if (at == 0) expected = PRIVBOX_LABEL_ENTRY;
-    if (at == 11) expected = PRIVBOX_LABEL_CALL;
+    if (at == 4) expected = PRIVBOX_LABEL_CALL;
     EXPECT_EQ(box.label(at), expected) << at;
   }
 }
 
 class SecondImage : public ::testing::Test {
  protected:
-  // An entry at 0, a landing at 4, a jump's target at 19, and an access at 29 that is no label.
+  // An entry at 0, a landing at 4, a jump's target at 11, and an access at 21 that is no label.
   void SetUp() override {
     static const Bytes first =
         image_of(assemble("endbr64; landing; 1: mask rax; mov al, [rax]; jmp 1b"));
@@ -147,14 +147,14 @@ class SecondImage : public ::testing::Test {
 
 TEST_F(SecondImage, JumpsToLabelsOnly) {
   for (uint32_t at = 0; at < 40; ++at) {
-    const bool label = at == 0 || at == 4 || at == 11 || at == 19;
+    const bool label = at == 0 || at == 4 || at == 11;
     EXPECT_EQ(branch(0xe9, at).outcome, label ? PRIVBOX_ACCEPTED : PRIVBOX_REJECTED) << at;
   }
 }
 
 TEST_F(SecondImage, CallsLandingsOnly) {
   for (uint32_t at = 0; at < 40; ++at) {
-    EXPECT_EQ(branch(0xe8, at).outcome, at == 11 ? PRIVBOX_ACCEPTED : PRIVBOX_REJECTED) << at;
+    EXPECT_EQ(branch(0xe8, at).outcome, at == 4 ? PRIVBOX_ACCEPTED : PRIVBOX_REJECTED) << at;
   }
 }
 
@@ -169,7 +169,7 @@ TEST_F(SecondImage, SlotsNameEntriesOnly) {
   expect_accepted(slot(PRIVBOX_EMPTY_SLOT, kSecond));
   expect(slot(PRIVBOX_SLOTS, kSecond), PRIVBOX_MALFORMED, "past the table");
   for (const uint32_t entry : std::initializer_list<uint32_t>{
-           0, PRIVBOX_GATE, PRIVBOX_LEAVE, PRIVBOX_CODE + 4, PRIVBOX_CODE + 11, PRIVBOX_CODE + 29,
+           0, PRIVBOX_GATE, PRIVBOX_LEAVE, PRIVBOX_CODE + 4, PRIVBOX_CODE + 11, PRIVBOX_CODE + 21,
            kSecond + 1, kSecond + PRIVBOX_PAGE, 0xffffffff}) {
     expect(slot(0, entry), PRIVBOX_MALFORMED, "names no entry");
   }

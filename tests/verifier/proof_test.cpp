@@ -21,8 +21,9 @@ const std::vector<std::string>& registers() {
 // Each guard, followed by the use that relies on it most.
 const std::vector<std::string>& guards() {
   static const std::vector<std::string> sources = {
-      "test rax, rax; js 1f; mov bl, [rax - REACH]; 1:",
-      "test rax, rax; js LEAVE; mov r10, rax; ret",
+      "btr rax, 63; jc 1f; mov bl, [rax - REACH]; 1:",
+      "btr rax, 63; jc LEAVE; mov r10, rax; ret",
+      "clamp r11, rax; mov bl, [r11 - REACH]",
       "lea rax, [rbx + rbx + 2]; rorx rax, rax, 1; mov bl, [rax - REACH]",
       "lea r10, [r10 + r10]; rorx r10, r10, 1; ret",
       "movabs r10, 0x7fffffffffffffff; ret",
@@ -30,7 +31,7 @@ const std::vector<std::string>& guards() {
       "mov [r10 + REACH], al; lea r10, [r10 - REACH]; ret",
       "cmp [r10 - REACH], eax; lea r10, [r10 + REACH]; ret",
       "mov rsi, r9; mov rdi, r10; rep movsq",
-      "1: landing; call 1b+7; call GATE; ret",
+      "1: landing; call 1b; call GATE; ret",
       "dispatch"};
   return sources;
 }
@@ -67,7 +68,10 @@ class Proof : public ::testing::Test {
 TEST_F(Proof, FailsForBrokenGuards) {
   const std::vector<std::pair<std::string, std::string>> broken = {
       {"mov al, [rax]", "an access misses the kernel"},
-      {"test eax, eax; js LEAVE; mov al, [rax]", "an access misses the kernel"},
+      {"test rax, rax; js LEAVE; mov al, [rax]", "an access misses the kernel"},
+      {"btr rax, 62; mov al, [rax]", "an access misses the kernel"},
+      {"mov ecx, 63; sarx rcx, rbx, rcx; shrx rax, rax, rcx; mov al, [rax]",
+       "an access misses the kernel"},
       {"lea rax, [rbx + rbx + 1]; rorx rax, rax, 1; mov al, [rax]", "an access misses the kernel"},
       {"mov al, [r10 - 2*REACH - 1]", "an access misses the kernel"},
       {"mov al, fs:[r9]", "an access misses the kernel"},
@@ -85,11 +89,11 @@ TEST_F(Proof, FailsForBrokenGuards) {
   for (const auto& [source, failure] : broken) {
     EXPECT_EQ(prover_.prove(assemble(source), {PRIVBOX_LABEL_JUMP}), failure) << source;
   }
-  const Bytes labels = {PRIVBOX_LABEL_JUMP, PRIVBOX_LABEL_CALL << 6};
-  EXPECT_EQ(prover_.prove(assemble("1: or rsp, 0xff8; test esp, 0x800; jz 1b; call GATE"), labels),
-            "");
-  EXPECT_NE(prover_.prove(assemble("1: or rsp, 0xff8; test esp, 0x400; jz 1b; call GATE"), labels),
-            "");
+  EXPECT_EQ(prover_.prove(assemble("or rsp, 0x800; call GATE"), {PRIVBOX_LABEL_CALL}), "");
+  for (const char* landing : {"or rsp, 0x400", "test esp, 0x800; jz LEAVE"}) {
+    const Bytes code = assemble(landing + std::string("; call GATE"));
+    EXPECT_NE(prover_.prove(code, {PRIVBOX_LABEL_CALL}), "") << landing;
+  }
 }
 
 TEST_F(Proof, EachGuardWithEachRegister) {
@@ -101,16 +105,17 @@ TEST_F(Proof, EachGuardWithEachRegister) {
   };
   for (const std::string& r : registers()) {
     add("movabs @, 0x7fffffffffffffff", r, "");
+    add("check @", r, "");
     for (const std::string& x : registers()) {
-      add("test @, $; js LEAVE", r, x);
+      add("clamp @, $", r, x);
       add("check $; mov @, $", r, x);
       add("check $; {load} mov @, $", r, x);
       add("mov @, $", r, x);
       if (x != "rsp") add("lea @, [$ + $]; rorx @, @, 1", r, x);
     }
   }
-  // 14 registers may be written, and 15 read.
-  EXPECT_EQ(offer_all(sources), 14 + (15 + 2 * 14) + 2 * 14 * 15 + 14 * 2 + 14 * 15);
+  // 14 registers may be written, and 15 read. A clamp through r11 cannot read that.
+  EXPECT_EQ(offer_all(sources), 2 * 14 + 14 * 14 + 2 * 14 * 14 + 14 * 2 + 14 * 15);
 }
 
 TEST_F(Proof, EachGuardWithAnyOneByteChanged) {
@@ -141,6 +146,7 @@ TEST_F(Proof, EachGuardEnteredAtAnyByte) {
 TEST_F(Proof, AnyThreePiecesInARow) {
   const std::vector<std::string> pieces = {"check rax",
                                            "mask rax",
+                                           "clamp rax, rbx",
                                            "mask r10",
                                            "mov r10, rax",
                                            "mov rax, r10",

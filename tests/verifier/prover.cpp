@@ -45,9 +45,7 @@ privbox_label Prover::label(int64_t at) const {
                                                  : PRIVBOX_LABEL_NONE;
 }
 
-bool Prover::may_be_full(int64_t at) const {
-  return label(at) == PRIVBOX_LABEL_CALL || label(at + 7) == PRIVBOX_LABEL_CALL;
-}
+bool Prover::may_be_full(int64_t at) const { return label(at) == PRIVBOX_LABEL_CALL; }
 
 void Prover::require(const z3::expr& claim, const char* what) {
   ++obligations_;
@@ -126,7 +124,15 @@ void Prover::compute(const Decoded& d, uint32_t next) {
       case ZYDIS_MNEMONIC_MOVZX: result = value(op[1]); break;
       case ZYDIS_MNEMONIC_LEA: result = address(op[1], next); break;
       case ZYDIS_MNEMONIC_OR: result = value(op[0]) | value(op[1]); break;
-      case ZYDIS_MNEMONIC_TEST: result = value(op[0]) & value(op[1]); break;
+      case ZYDIS_MNEMONIC_BTR:
+        if (wide) result = value(op[0]) & ~z3::shl(number(1), value(op[1]) & number(63));
+        break;
+      case ZYDIS_MNEMONIC_SARX:
+        if (wide) result = z3::ashr(value(op[1]), value(op[2]) & number(63));
+        break;
+      case ZYDIS_MNEMONIC_SHRX:
+        if (wide) result = z3::lshr(value(op[1]), value(op[2]) & number(63));
+        break;
       case ZYDIS_MNEMONIC_RORX:
         if (wide) result = value(op[1]).rotate_right(op[2].imm.value.u % 64);
         break;
@@ -134,10 +140,6 @@ void Prover::compute(const Decoded& d, uint32_t next) {
     }
   }
   if (result && !wide) result = *result & number(0xffffffff);
-  const bool tests = result && d.insn.mnemonic == ZYDIS_MNEMONIC_TEST;
-  const unsigned top = wide ? 63 : 31;
-  state_.sign = (tests ? result->extract(top, top) : unknown(1)) == z3_.bv_val(1, 1);
-  state_.zero = (tests ? *result : unknown()) == number(0);
   for (const auto& operand : d.operands()) {
     if (operand.type == ZYDIS_OPERAND_TYPE_MEMORY &&
         d.insn.meta.category == ZYDIS_CATEGORY_STRINGOP) {
@@ -150,16 +152,15 @@ void Prover::compute(const Decoded& d, uint32_t next) {
   }
 }
 
-void Prover::arrive(int64_t target, const z3::expr& condition) {
+void Prover::arrive(int64_t target) {
   const bool leaves = target == PRIVBOX_LEAVE - PRIVBOX_CODE;
   require(z3_.bool_val(leaves || label(target) != PRIVBOX_LABEL_NONE), "a branch reaches a label");
-  require(z3::implies(condition, invariant(may_be_full(target))), "the invariant at a label");
+  require(invariant(may_be_full(target)), "the invariant at a label");
 }
 
 // Returns whether control may go on to `next`.
 bool Prover::branch(const Decoded& d, uint32_t next) {
   const auto& op = d.storage[0];
-  const z3::expr always = z3_.bool_val(true);
   z3::expr& rsp = state_.registers[kRsp];
   if (d.insn.mnemonic == ZYDIS_MNEMONIC_RET) {
     // It pops the floor, whose door resets rsp, or else what a call pushed.
@@ -187,17 +188,12 @@ bool Prover::branch(const Decoded& d, uint32_t next) {
     if (target == PRIVBOX_GATE - PRIVBOX_CODE) {
       require(invariant(true), "the invariant at the gate");
     } else {
-      arrive(target, always);
+      arrive(target);
     }
     starts_.push_back(next);
     return false;
   }
-  z3::expr taken = unknown(1) == z3_.bv_val(1, 1);
-  if (d.insn.mnemonic == ZYDIS_MNEMONIC_JMP) taken = always;
-  if (d.insn.mnemonic == ZYDIS_MNEMONIC_JS) taken = state_.sign;
-  if (d.insn.mnemonic == ZYDIS_MNEMONIC_JZ) taken = state_.zero;
-  arrive(target, taken);
-  state_.given = state_.given && !taken;
+  arrive(target);
   return d.insn.mnemonic != ZYDIS_MNEMONIC_JMP;
 }
 
@@ -219,8 +215,6 @@ void Prover::run_from(uint32_t at) {
   unknowns_ = 0;
   state_.registers.clear();
   for (int i = 0; i < 16; ++i) state_.registers.push_back(i == kR9 ? context_ : unknown());
-  state_.sign = unknown(1) == z3_.bv_val(1, 1);
-  state_.zero = unknown(1) == z3_.bv_val(1, 1);
   state_.given = is_safe(context_) && invariant(may_be_full(at));
   for (Decoded d{};;) {
     if (at >= code_.size() || !zydis_.decode(std::span(code_).subspan(at), d)) {
@@ -230,7 +224,7 @@ void Prover::run_from(uint32_t at) {
     if (!step(d, at)) return;
     at += d.insn.length;
     if (label(at) != PRIVBOX_LABEL_NONE) {
-      arrive(at, z3_.bool_val(true));
+      arrive(at);
       return;
     }
   }

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT
 // Proves with Z3 that a piece of accepted code keeps the sandbox's invariant. It reads the bytes
-// with Zydis, and takes nothing from the verifier but the labels, where control may enter.
+// with Zydis, and takes nothing from the verifier but the labels, where control may enter. Every
+// conditional branch is free to go either way, as a mispredicted one is.
 #pragma once
 
 #include <z3++.h>
@@ -29,8 +30,6 @@ class Prover {
  private:
   struct State {
     std::vector<z3::expr> registers;
-    z3::expr sign;  // the flags that guards use
-    z3::expr zero;
     z3::expr given;  // what is known on this path
   };
   struct Range {
@@ -42,7 +41,7 @@ class Prover {
   bool branch(const Decoded& d, uint32_t next);
   void access(const Decoded& d, const ZydisDecodedOperand& op);
   void compute(const Decoded& d, uint32_t next);
-  void arrive(int64_t target, const z3::expr& condition);
+  void arrive(int64_t target);
   void require(const z3::expr& claim, const char* what);
 
   z3::expr number(int64_t value) { return z3_.bv_val(value, 64); }
@@ -56,7 +55,7 @@ class Prover {
   [[nodiscard]] bool may_be_full(int64_t at) const;
 
   z3::context z3_;
-  State state_{{}, z3_.bool_val(true), z3_.bool_val(true), z3_.bool_val(true)};
+  State state_{{}, z3_.bool_val(true)};
   z3::expr box_ = z3_.bv_const("box", 64);
   z3::expr stack_ = z3::concat(z3_.bv_const("stack", 52), z3_.bv_val(0, 12));
   z3::expr context_ = z3_.bv_const("context", 64);

@@ -10,12 +10,13 @@ MAGIC = 0x58424250
 PADDING = b"\xff\xff\xff"  # see image.cpp
 
 GUARDED = [
-    "4885c0 7802 8a18 c3",  # check
+    "480fbaf03f 7202 8a18 c3",  # check
+    "b93f000000 c4e2f2f7cb c4e2f3f7c3 8a18 c3",  # clamp
     "488d441b02 c4e3fbf0c001 8a980000f8ff c3",  # mask
     "49baffffffffffffff7f c3",  # constant
     "4c89ce 4c89d7 f348a5 c3",  # copy, string
     "41888200000800 4d8d920000f8ff c3",  # touch, step
-    "4881ccf80f0000 f7c400080000 74f1 e8f3ffffff c3",  # landing, call
+    "4881cc00080000 e8f4ffffff c3",  # landing, call
     "410fb7cb 4c8d1df5cff7ff 41ff24cb",  # dispatch
     "f30f1efa e8f7efffff e972f0ffff",  # entry, gate, leave
     "62d17cc9104180 c4c17d7402 c4e2fbf6c3 f0490fc709 0f0b",
@@ -24,7 +25,7 @@ GUARDED = [
 # The first image's size, that image, and one that jumps to its entry or calls its landing.
 LINKED = [
     "08 f30f1efa 9090 0f0b  f30f1efa 74f2 e9edffffff",
-    "10 4881ccf80f0000 f7c400080000 74f1 c3  f30f1efa e8eeffffff c3",
+    "08 4881cc00080000 c3  f30f1efa e8efffffff c3",
 ]
 
 NATIVE = [

@@ -52,9 +52,7 @@ class Witness {
   static constexpr int64_t kKernel = -0x7f00'0000'0000;
   static constexpr int64_t kLowestSafe = -2 * PRIVBOX_REACH;
   static constexpr int64_t kBox = -0x7000'0000'0000;
-  static constexpr std::array<uint8_t, 15> kLanding = {
-      0x48, 0x81, 0xcc, 0xf8, 0x0f, 0, 0, 0xf7, 0xc4, 0, 0x08, 0, 0, 0x74, 0xf1};
-  static constexpr size_t kLandingTest = 7;
+  static constexpr std::array<uint8_t, 7> kLanding = {0x48, 0x81, 0xcc, 0, 0x08, 0, 0};
 
   void expect(bool holds, const char* otherwise) const {
     if (holds) return;
@@ -80,13 +78,11 @@ class Witness {
     const privbox_label label = privbox_label_at(labels_, at_);
     expect(label != PRIVBOX_LABEL_ENTRY || d.insn.mnemonic == ZYDIS_MNEMONIC_ENDBR64,
            "an entry without endbr64");
-    expect(label != PRIVBOX_LABEL_CALL || is_landing(at_ - kLandingTest),
-           "a call's label without a landing");
+    expect(label != PRIVBOX_LABEL_CALL || is_landing(at_), "a call's label without a landing");
   }
   void enter() {
     registers_.fill(kKernel);
     registers_[9] = registers_[10] = kLowestSafe;
-    tested_ = -1;
   }
   void leave() const {
     expect(registers_[9] == kLowestSafe, "a write to r9");
@@ -113,16 +109,12 @@ class Witness {
       const bool calls = d.insn.mnemonic == ZYDIS_MNEMONIC_CALL;
       if (target != (calls ? PRIVBOX_GATE : PRIVBOX_LEAVE) - PRIVBOX_CODE) {
         expect(is_label(target), "a branch to no label");
-        expect(!calls || is_landing(target - kLandingTest), "a call that meets no landing");
+        expect(!calls || is_landing(target), "a call that meets no landing");
       }
     } else if (d.insn.mnemonic != ZYDIS_MNEMONIC_RET) {
       expect(op.type == ZYDIS_OPERAND_TYPE_MEMORY && address(d, op) == kBox + int64_t{8} * 0xffff,
              "an indirect branch");
     }
-    if (d.insn.mnemonic == ZYDIS_MNEMONIC_JS && tested_ >= 0 && tested_ != 9 &&
-        registers_[tested_] < 0)
-      registers_[tested_] = 0;
-    tested_ = -1;
     if (d.insn.meta.category != ZYDIS_CATEGORY_COND_BR) enter();
   }
 
@@ -142,7 +134,15 @@ class Witness {
     const auto& from = d.storage[1];
     if (d.insn.mnemonic == ZYDIS_MNEMONIC_MOVZX)
       return d.storage[0].reg.value == ZYDIS_REGISTER_ECX ? 0xffff : kKernel;
+    if (d.insn.mnemonic == ZYDIS_MNEMONIC_MOV && d.insn.operand_width == 32 &&
+        from.type == ZYDIS_OPERAND_TYPE_IMMEDIATE && from.imm.value.u == 63)
+      return 63;
     if (d.insn.operand_width != 64) return kKernel;
+    if (d.insn.mnemonic == ZYDIS_MNEMONIC_BTR && from.type == ZYDIS_OPERAND_TYPE_IMMEDIATE &&
+        d.storage[0].type == ZYDIS_OPERAND_TYPE_REGISTER) {
+      const uint64_t cleared = uint64_t{1} << from.imm.value.u % 64;
+      return static_cast<int64_t>(value(d.storage[0].reg.value) & ~cleared);
+    }
     if (d.insn.mnemonic == ZYDIS_MNEMONIC_LEA) return address(d, from);
     const bool direct =
         from.type == ZYDIS_OPERAND_TYPE_REGISTER && general_register(from.reg.value) >= 0;
@@ -150,18 +150,21 @@ class Witness {
       return static_cast<int64_t>(
           std::rotr(value(from.reg.value), static_cast<int>(d.storage[2].imm.value.u % 64)));
     }
+    if (d.insn.mnemonic == ZYDIS_MNEMONIC_SARX && direct)
+      return static_cast<int64_t>(value(from.reg.value)) >> value(d.storage[2].reg.value) % 64;
+    if (d.insn.mnemonic == ZYDIS_MNEMONIC_SHRX && direct)
+      return static_cast<int64_t>(value(from.reg.value) >> value(d.storage[2].reg.value) % 64);
     if (d.insn.mnemonic != ZYDIS_MNEMONIC_MOV) return kKernel;
     if (from.type == ZYDIS_OPERAND_TYPE_IMMEDIATE) return from.imm.value.s;
     return direct ? static_cast<int64_t>(value(from.reg.value)) : kKernel;
   }
 
   void compute(const Decoded& d) {
-    const auto& first = d.storage[0];
     for (const auto& op : d.operands()) {
       const bool memory =
           op.type == ZYDIS_OPERAND_TYPE_MEMORY && op.mem.type != ZYDIS_MEMOP_TYPE_AGEN;
       if (memory && d.insn.mnemonic != ZYDIS_MNEMONIC_NOP) access(d, op);
-      expect(!names_rsp(op) || is_landing(at_) || is_landing(at_ - kLandingTest), "a use of rsp");
+      expect(!names_rsp(op) || is_landing(at_), "a use of rsp");
     }
     const int64_t written = d.insn.operand_count >= 2 ? result(d) : kKernel;
     for (const auto& op : d.operands()) {
@@ -170,18 +173,12 @@ class Witness {
       if (number < 0 || (op.actions & ZYDIS_OPERAND_ACTION_MASK_WRITE) == 0) continue;
       registers_[number] = written;
     }
-    const bool tests = d.insn.mnemonic == ZYDIS_MNEMONIC_TEST && d.insn.operand_width == 64 &&
-                       first.type == ZYDIS_OPERAND_TYPE_REGISTER &&
-                       d.storage[1].type == ZYDIS_OPERAND_TYPE_REGISTER &&
-                       first.reg.value == d.storage[1].reg.value;
-    tested_ = tests ? general_register(first.reg.value) : -1;
   }
 
   std::span<const uint8_t> code_;
   const uint8_t* labels_;
   size_t at_ = 0;
   std::array<int64_t, 16> registers_{};
-  int tested_ = -1;  // the register whose sign is in the flags
 };
 
 }  // namespace privbox::testing
