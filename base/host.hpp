@@ -16,6 +16,7 @@ struct Host {
   i64 null_call_ns = 0;
   i64 mhz = 1;            // of the time stamp counter, which runs at the CPU's nominal clock
   bool safe_ret = false;  // the kernel makes each of its returns mispredict
+  bool thunks = false;    // it has those or retpolines, so a box's predictors are kept apart
 
   constexpr i64 ns_of(i64 cycles) const { return cycles * 1000 / mhz; }
   constexpr i64 cycles_of(i64 ns) const { return ns * mhz / 1000; }
@@ -28,15 +29,33 @@ constexpr bool names_safe_ret(std::string_view state) {
          state.find(": safe RET") != std::string_view::npos;
 }
 
+// Takes its line on any attack that steers branches.
+constexpr bool names_thunks(std::string_view state) {
+  for (const char* name : {"Retpolines", "LFENCE", "return thunk", "Stuffing"}) {
+    if (state.find(name) != std::string_view::npos) return true;
+  }
+  return names_safe_ret(state);
+}
+
 // False too where /sys is hidden. It makes only calls that the loader has made.
-inline bool kernel_uses_safe_ret() {
-  const char* path = "/sys/devices/system/cpu/vulnerabilities/spec_rstack_overflow";
-  const i64 fd = system_call(SYS_openat, AT_FDCWD, address_of(path), O_RDONLY | O_CLOEXEC);
+inline bool kernel_says(const char* vulnerability, bool (*names)(std::string_view)) {
+  const i64 directory = system_call(
+      SYS_openat, AT_FDCWD, address_of("/sys/devices/system/cpu/vulnerabilities"), O_CLOEXEC);
+  if (directory < 0) return false;
+  const i64 fd = system_call(SYS_openat, directory, address_of(vulnerability), O_CLOEXEC);
+  system_call(SYS_close, directory);
   if (fd < 0) return false;
   std::array<char, 128> state{};
   system_call(SYS_read, fd, address_of(state.data()), state.size() - 1);
   system_call(SYS_close, fd);
-  return names_safe_ret(state.data());
+  return names(state.data());
+}
+
+inline bool kernel_uses_safe_ret() { return kernel_says("spec_rstack_overflow", names_safe_ret); }
+
+inline bool kernel_uses_thunks() {
+  return kernel_says("spectre_v2", names_thunks) || kernel_says("retbleed", names_thunks) ||
+         kernel_says("indirect_target_selection", names_thunks) || kernel_uses_safe_ret();
 }
 
 // Not glibc's, which a program can replace.
@@ -70,6 +89,7 @@ struct HostProbe {
     Host host{.mhz = std::max<i64>(lap_cycles * 1000 / std::max<i64>(lap_ns, 1), 1)};
     host.null_call_ns = std::max<i64>(host.ns_of(calls_cycles) / calls, 1);
     host.safe_ret = kernel_uses_safe_ret();
+    host.thunks = kernel_uses_thunks();
     return host;
   }
 

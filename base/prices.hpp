@@ -9,17 +9,21 @@
 namespace privbox::base {
 
 // Emulated: a getppid through the gate, from translated code.
-inline constexpr i64 kGateInstructions = 170;
+inline constexpr i64 kGateInstructions = 181;
 // Assumed, for what a count prices at one cycle and a CPU does not: pushfq 5, popfq 40, two cli
 // and a sti 10 each, clac 30, cld 5, and the indirect call into the kernel 30.
 inline constexpr i64 kGateSlowCycles = 140;
 // Of a null call. A CPU that crosses quickly runs more than an instruction a cycle in the gate too,
-// where it has 0.59 to 0.64 of a plain call's instructions (emulated).
+// where it has 0.63 to 0.68 of a plain call's instructions (emulated).
 inline constexpr i64 kMostGatePercent = 66;
 // Of a null call under safe RET. A gated getppid takes eight return thunks and a retpoline, at 6 to
 // 11 ns each on a Zen 3 whose null call takes 355 to 380 ns (measured). As a share it follows the
 // machine and its load. The untraining and the buffer clearing belong to the crossing.
 inline constexpr i64 kThunksPercent = 25;
+// Measured on a Zen 3: what IBPB adds to a switch between two processes, 2.9 µs at 2.6 GHz.
+inline constexpr i64 kBarrierCycles = 7'600;
+// Assumed: one for each wait of a busy server (emulated). One with a CPU to itself has none.
+inline constexpr i64 kCallsPerBarrier = 77;
 // Of user time. Measured: 3 on memcached and 6 on Redis.
 inline constexpr i64 kSandboxPercent = 6;
 // Assumed: what the guards and the counting add to a function call or a turn of a loop, in code
@@ -35,6 +39,11 @@ constexpr i64 thunks_ns(const Host& host) {
   return host.safe_ret ? host.null_call_ns * kThunksPercent / 100 : 0;
 }
 
+// A gated call's share of keeping its process's branch predictors apart.
+constexpr i64 barriers_ns(const Host& host) {
+  return host.thunks ? host.ns_of(kBarrierCycles) / kCallsPerBarrier : 0;
+}
+
 // In integers, since the runtime must not raise the program's floating-point flags.
 struct Prices {
   i64 null_call_ns = 0;
@@ -43,10 +52,10 @@ struct Prices {
   static constexpr Prices on(const Host& host, i64 gate_instructions = kGateInstructions) {
     const i64 most_ns = (host.null_call_ns - thunks_ns(host)) * kMostGatePercent / 100;
     const i64 path_ns = std::min(host.ns_of(gate_instructions + kGateSlowCycles), most_ns);
-    return {host.null_call_ns, path_ns + thunks_ns(host)};
+    return {host.null_call_ns, path_ns + thunks_ns(host) + barriers_ns(host)};
   }
 
-  constexpr i64 saving_ns() const { return null_call_ns - gate_ns; }
+  constexpr i64 saving_ns() const { return std::max<i64>(null_call_ns - gate_ns, 0); }
   constexpr i64 entry_ns() const { return kNullCallsPerEntry * null_call_ns; }
   static constexpr i64 ticks_ns(i64 ticks) { return ticks * kTickPicoseconds / 1000; }
 

@@ -45,6 +45,9 @@ class DoctorReport {
   void print_prices(const Findings& found) {
     const base::Host& host = found.host;
     line("safe RET", host.safe_ret ? "on: a box still pays the kernel's return thunks" : "off");
+    line("branch predictors",
+         host.thunks ? "apart: the kernel relies on thunks, so a box gets IBPB and STIBP"
+                     : "shared: the kernel uses no thunks, and a box has what protects the kernel");
     line("system call",
          std::to_string(host.null_call_ns) + " ns for getppid, " + found.timing_label());
     line("through the gate", std::to_string(base::Prices::on(host).gate_ns) + " ns, projected");

@@ -47,7 +47,8 @@ bool answer(std::string_view question, const Numbers& n) {
     print(1, "{\"null_call_ns\":%ld,\"gate_ns\":%ld,\"slow_null_call_ns\":%ld}\n",
           host.null_call_ns, Prices::on(host).gate_ns, kSlowNullCallNs);
   } else if (question == "gate" && n.size() == 3 && n[1] >= 1) {
-    const Host host{std::lround(n[0]), std::lround(n[1]), kernel_uses_safe_ret()};
+    const Host host{std::lround(n[0]), std::lround(n[1]), kernel_uses_safe_ret(),
+                    kernel_uses_thunks()};
     print(1, "%ld\n", Prices::on(host, std::lround(n[2])).gate_ns);
   } else if (question == "boxed" && n.size() == 4) {
     const Work boxed = work_at(n, 0).boxed(n[3]);

@@ -41,6 +41,10 @@ inline void print_prices(std::ostream& out, const base::Host& host) {
     out << "The kernel uses safe RET, so the gate's figure includes " << base::thunks_ns(host)
         << " ns of return thunks.\n";
   }
+  if (host.thunks) {
+    out << "The gate's figure includes " << base::barriers_ns(host)
+        << " ns for the barriers that keep a box's branch predictors apart.\n";
+  }
 }
 
 inline void print_boxing_gain(std::ostream& out, const Loop& loop, const base::Host& host) {

@@ -131,6 +131,10 @@ int privbox_load(struct privbox *box, struct privbox_load_args *args,
 enum privbox_label privbox_label(struct privbox *box, unsigned long offset);
 void privbox_free_images(struct privbox *box);
 
+/* predictors.c */
+int privbox_part_predictors(int ring, struct privbox_reason *reason);
+void privbox_part_thread(void);
+
 /* thread.c */
 struct privbox_thread *privbox_new_thread(struct privbox *box);
 struct privbox_counts privbox_count(struct privbox *box, struct task_struct *only);

@@ -180,6 +180,9 @@ static int create(const struct privbox_create_args *args, struct privbox_reason 
 	guard(mutex)(&mm->context.lock);
 	if (mm->context.privbox)
 		return privbox_fail(reason, -EEXIST, "the process already has a box");
+	error = privbox_part_predictors(0, reason);
+	if (error)
+		return error;
 	box = privbox_alloc(mm, args->twin);
 	if (!box)
 		return -ENOMEM;

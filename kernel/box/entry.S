@@ -67,7 +67,22 @@ SYM_DATA_END(privbox_doors)
 	movq	\offset(%rsp), \register
 .endm
 
-/* See gate.c. */
+/*
+ * See gate.c. Of entry_SYSCALL_64's steps and its way out, these are left out.
+ * None of them keeps anything from a process that has no grant:
+ *
+ * swapgs, both CR3 switches, IBRS_ENTER and IBRS_EXIT
+ *	The real entry that led into the box did them, and nothing undid them.
+ * UNTRAIN_RET, CLEAR_BRANCH_HISTORY
+ *	They drop what the caller trained. Any other process that has run on
+ *	this CPU came in by a real entry, which dropped its training.
+ * Clearing rbp and r12 to r15
+ *	It keeps the caller's values from a branch that the caller has trained.
+ *	Nobody else can train one: see predictors.c.
+ * CLEAR_CPU_BUFFERS
+ *	Only the box runs next. Each way to ring 3, privbox_leave too, ends in
+ *	the kernel's own exit, which does it.
+ */
 SYM_CODE_START_LOCAL(privbox_gate)
 	UNWIND_HINT_END_OF_STACK
 	ENDBR

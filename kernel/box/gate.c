@@ -45,7 +45,8 @@ DEFINE_PER_CPU(int, privbox_call_progress);
 
 /*
  * What is left of syscall_exit_to_user_mode() when no work flag is set and the
- * thread stays in ring 0.
+ * thread stays in ring 0. It leaves out only debugging checks: of the context
+ * tracking state, that the call left interrupts on, and CONFIG_DEBUG_RSEQ's.
  */
 static __always_inline void exit_to_box(struct pt_regs *regs)
 {

@@ -18,6 +18,7 @@ struct privbox_thread *privbox_new_thread(struct privbox *box)
 		return NULL;
 	thread->twin = box->twin;
 	thread->task = current;
+	privbox_part_thread();
 
 	guard(mutex)(&box->threads_lock);
 	list_add(&thread->node, &box->threads);
@@ -71,16 +72,19 @@ static int show_counts(struct seq_file *m, struct task_struct *task, struct task
 {
 	struct mm_struct *mm = mm_access(task, PTRACE_MODE_READ_FSCREDS);
 	struct privbox_counts counts = {};
+	bool apart = false;
 
 	if (IS_ERR(mm) && PTR_ERR(mm) != -ESRCH)
 		return PTR_ERR(mm);
 	if (!IS_ERR_OR_NULL(mm)) {
 		if (privbox_of(mm))
 			counts = privbox_count(privbox_of(mm), only);
+		apart = READ_ONCE(mm->context.privbox_apart);
 		mmput(mm);
 	}
 	seq_printf(m, "gate_calls: %llu\ninvokes: %llu\nside_exits: %llu\ncode_bytes: %llu\n",
 		   counts.gate_calls, counts.invokes, counts.side_exits, counts.code_bytes);
+	seq_printf(m, "predictors_apart: %d\n", apart);
 	return 0;
 }
 

@@ -33,6 +33,8 @@ static const char *incompatibility(void)
 		return "the CPU lacks FSGSBASE, or the kernel was booted with nofsgsbase";
 	if (!boot_cpu_has(X86_FEATURE_XSAVE))
 		return "the CPU lacks XSAVE, or the kernel was booted with noxsave";
+	if (vault_is_hidden() && !boot_cpu_has(X86_FEATURE_PTI))
+		return "this CPU has Meltdown, so ring 3 could read a vault; boot with pti=on";
 	if (privbox_has_shadow_stack())
 		return "the thread has a shadow stack; turn it off for this program";
 	return NULL;
@@ -79,6 +81,9 @@ static int install(struct privbox_vault_create_args *args, struct privbox_reason
 	if (mm->context.ldt)
 		return privbox_fail(reason, -EBUSY,
 				    "the process has used modify_ldt(), and a vault needs the LDT");
+	error = privbox_part_predictors(2, reason);
+	if (error)
+		return error;
 	vault = vault_load(args, reason);
 	if (IS_ERR(vault))
 		return PTR_ERR(vault);
@@ -89,8 +94,6 @@ static int install(struct privbox_vault_create_args *args, struct privbox_reason
 	}
 	pr_notice_once("privbox: %s[%d] created a vault; user code now runs in ring 2\n",
 		       current->comm, task_pid_nr(current));
-	if (boot_cpu_has_bug(X86_BUG_CPU_MELTDOWN))
-		pr_warn_once("privbox: this CPU has Meltdown: code in ring 3 can read a vault\n");
 	vault_publish(vault);
 	return 0;
 }

@@ -37,6 +37,8 @@ LABEL(unwind)
 	movl	$VAULT_XFEATURES, %eax
 	xorl	%edx, %edx
 	xrstor64 FACT(clean_fpu)
+	movl	$1, %ecx
+	divl	%ecx				/* as amd_clear_divider() */
 	movq	%rsi, %rax
 	movl	%edi, %edx
 	ldmxcsr	FRAME_mxcsr(%rsp)
@@ -53,7 +55,10 @@ LABEL(unwind)
 	.irp register, ecx, esi, edi, r8d, r9d, r10d, r11d
 	xorl	%\register, %\register
 	.endr
-	popfq
+	cmpw	$0, FACT(verw_selector)
+	je	1f
+	verw	FACT(verw_selector)		/* as CLEAR_CPU_BUFFERS */
+1:	popfq
 LABEL(return)
 	lretq
 

@@ -38,5 +38,15 @@
 	movq	TASK_vault(%rsi), %rsi
 	movq	%rsp, %rdi
 	call	vault_resume
+	testb	%al, %al
+	jz	.Lon_ring3s_tables_\@
+	/* The way out of a kernel without PTI. */
+	STACKLEAK_ERASE
+	POP_REGS
+	addq	$8, %rsp			/* orig_ax */
+	UNWIND_HINT_IRET_REGS
+	jmp	.Lswapgs_and_iret
+.Lon_ring3s_tables_\@:
+	UNWIND_HINT_REGS
 #endif
 .endm

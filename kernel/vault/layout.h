@@ -18,6 +18,7 @@
 #define FACTS_call_count	0x30
 #define FACTS_copy_flags	0x38
 #define FACTS_closed		0x48
+#define FACTS_verw_selector	0x4c
 #define FACTS_clean_fpu		0x80
 #define FACTS_clean_mxcsr	0x98
 

@@ -17,6 +17,7 @@ ASSERT_FACT(user_limit);
 ASSERT_FACT(fs_to_frame);
 ASSERT_FACT(call_count);
 ASSERT_FACT(copy_flags);
+ASSERT_FACT(verw_selector);
 ASSERT_FACT(clean_fpu);
 static_assert(offsetof(struct vault_facts, forking) == FACTS_closed);
 static_assert(offsetof(struct vault_facts, clean_fpu.i387.mxcsr) == FACTS_clean_mxcsr);
@@ -80,10 +81,26 @@ static int map_read_only_parts(struct vault *vault)
 			 PAGE_KERNEL_RO);
 }
 
+/* A far call does not change CR3. */
+static void map_slot_for_ring3(struct vault *vault, unsigned long address)
+{
+#ifdef CONFIG_MITIGATION_PAGE_TABLE_ISOLATION
+	pgd_t *pgd = pgd_offset(vault->mm, address);
+
+	if (boot_cpu_has(X86_FEATURE_PTI))
+		set_pgd(kernel_to_user_pgdp(pgd), *pgd);
+#endif
+}
+
 int vault_map_frame(struct vault_thread *thread)
 {
-	return map_page(thread->vault, (vault_frame_address(thread) & PAGE_MASK) - vault_window(),
-			PHYS_PFN(__pa(thread->frame)), PAGE_KERNEL);
+	const unsigned long address = vault_frame_address(thread) & PAGE_MASK;
+	int error = map_page(thread->vault, address - vault_window(),
+			     PHYS_PFN(__pa(thread->frame)), PAGE_KERNEL);
+
+	if (!error)
+		map_slot_for_ring3(thread->vault, address);
+	return error;
 }
 
 static bool is_writable(const struct privbox_vault_image *header, unsigned long offset)
@@ -213,8 +230,8 @@ void vault_free(struct vault *vault)
 
 	/* As free_ldt_pgtables(). The flush comes before any page is freed. */
 	tlb_gather_mmu_fullmm(&tlb, vault->mm);
-	free_pgd_range(&tlb, vault_slot(), vault_window() + VAULT_FRAMES + SZ_4G,
-		       vault_slot(), vault_slot() + PGDIR_SIZE);
+	free_pgd_range(&tlb, vault_slot() + VAULT_FRAMES, vault_window() + SZ_4G,
+		       vault_slot() + VAULT_FRAMES, vault_slot() + PGDIR_SIZE);
 	tlb_finish_mmu(&tlb);
 
 	free_writable_pages(vault);
@@ -235,6 +252,8 @@ static void state_facts(struct vault_facts *facts, const struct vault_image *ima
 	facts->call_count = image->header.call_count;
 	facts->copy_flags[0] = X86_EFLAGS_FIXED | X86_EFLAGS_AC;
 	facts->copy_flags[1] = X86_EFLAGS_FIXED;
+	if (cpu_feature_enabled(X86_FEATURE_CLEAR_CPU_BUF))
+		facts->verw_selector = __USER_DS;
 	/* Its header is zero, so XRSTOR resets all else. */
 	facts->clean_fpu.i387.mxcsr = MXCSR_DEFAULT;
 }
@@ -268,13 +287,8 @@ struct vault *vault_alloc(struct mm_struct *mm, struct vault_image *image)
 
 void vault_publish(struct vault *vault)
 {
-#ifdef CONFIG_MITIGATION_PAGE_TABLE_ISOLATION
-	pgd_t *pgd = pgd_offset(vault->mm, vault_slot());
-
-	/* A far call does not change CR3. */
-	if (boot_cpu_has(X86_FEATURE_PTI))
-		set_pgd(kernel_to_user_pgdp(pgd), *pgd);
-#endif
+	if (!vault_is_hidden())
+		map_slot_for_ring3(vault, vault_slot());
 	/* Pairs with vault_of(). */
 	smp_store_release(&vault->mm->context.vault, vault);
 }

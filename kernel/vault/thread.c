@@ -122,6 +122,7 @@ int vault_attach(struct vault *vault)
 		thread = take_room(vault, room);
 		if (!thread)
 			return -ENOMEM;
+		privbox_part_thread();
 		set_own_thread(thread);
 		vault_bar_events();
 		return 0;

@@ -46,11 +46,8 @@ __visible noinstr void vault_suspend(struct pt_regs *regs)
 	regs->csx = __USER_CS;
 }
 
-/* The thread is about to IRET to @regs. */
-__visible noinstr void vault_resume(struct pt_regs *regs, struct vault_thread *thread)
+static __always_inline void restore(struct pt_regs *regs, struct vault_thread *thread)
 {
-	if (!thread->suspended)
-		return;
 	thread->suspended = false;
 	/* A privcall is one step, and a debugger may ask for one in its midst. */
 	thread->trap_flag = regs->flags & X86_EFLAGS_TF;
@@ -59,6 +56,19 @@ __visible noinstr void vault_resume(struct pt_regs *regs, struct vault_thread *t
 	regs->csx = VAULT_CS;
 	barrier();
 	*regs = thread->saved;
+}
+
+/* The thread is about to IRET to @regs. Returns whether it keeps the kernel's page tables. */
+__visible noinstr bool vault_resume(struct pt_regs *regs, struct vault_thread *thread)
+{
+	if (thread->suspended)
+		restore(regs, thread);
+	/* After an NMI too, which suspends nothing. */
+	if (!vault_is_hidden() || regs->cs != VAULT_CS)
+		return false;
+	/* Ring 3 must never run on them. */
+	vault_divert_return(thread);
+	return true;
 }
 
 /* Does the far return that faulted. All other registers are ring 3's already. */
@@ -147,6 +157,10 @@ static void page_fault(struct vault_thread *thread, unsigned long address, unsig
 		fault_in_ring3(thread, address, code & X86_PF_WRITE);
 		return;
 	}
+	/* The gate of a hidden vault, which is there once the thread resumes. */
+	if (vault_is_hidden() && (address & PAGE_MASK) == vault_door(vault_doors) &&
+	    address == thread->saved.ip)
+		return;
 	if (!(code & X86_PF_PROT))
 		error = vault_populate(thread->vault, address - vault_window());
 	if (error)

@@ -6,7 +6,9 @@
  *	-32 GiB		the table of slots, growing down from the window
  *	0		the window
  *	4 GiB		a guard, wider than fs reaches
- *	8 GiB		the same layout again, with a room's frame where its fs points
+ *
+ * The slot below has the window's layout again, with a room's frame where its fs
+ * points. Frames hold no secret, and stay mapped for ring 3 when all else is hidden.
  */
 #ifndef _X86_PRIVBOX_VAULT_H
 #define _X86_PRIVBOX_VAULT_H
@@ -23,7 +25,7 @@
 #include "layout.h"
 
 #define VAULT_GFP	(GFP_KERNEL_ACCOUNT | __GFP_NOWARN)
-#define VAULT_FRAMES	SZ_8G
+#define VAULT_FRAMES	(-PGDIR_SIZE)
 
 /* The read-only part of a vault, which a fork shares. */
 struct vault_image {
@@ -43,6 +45,7 @@ struct vault_facts {
 	u64 call_count;
 	u64 copy_flags[2];		/* during a copy, and after it */
 	u16 forking, wiped;		/* either closes the gate */
+	u16 verw_selector;		/* 0 unless the kernel clears CPU buffers */
 	struct xregs_state clean_fpu;
 };
 
@@ -112,6 +115,16 @@ static inline unsigned long vault_frame_address(const struct vault_thread *threa
 	return thread->frame->room_fs + VAULT_FS_TO_FRAME;
 }
 
+/*
+ * With Meltdown, ring 3 can read all that is mapped. So a hidden vault is only in
+ * the kernel's page tables, which ring 2 then runs on. A privcall faults at its
+ * first instruction and at its last, and the kernel switches tables each time.
+ */
+static __always_inline bool vault_is_hidden(void)
+{
+	return static_cpu_has_bug(X86_BUG_CPU_MELTDOWN);
+}
+
 /* Makes the far return to ring 3 fault, so that the kernel sees the privcall end. */
 static __always_inline void vault_divert_return(struct vault_thread *thread)
 {
@@ -159,7 +172,7 @@ void vault_bar_events(void);
 
 /* trap.c, for hooks.S */
 void vault_suspend(struct pt_regs *regs);
-void vault_resume(struct pt_regs *regs, struct vault_thread *thread);
+bool vault_resume(struct pt_regs *regs, struct vault_thread *thread);
 void vault_exception(struct pt_regs *regs, unsigned int vector);
 
 #endif /* _X86_PRIVBOX_VAULT_H */

@@ -15,13 +15,13 @@ constexpr Host kWithPti{.null_call_ns = 1000, .mhz = 2600};
 constexpr Host kWithSafeRet{.null_call_ns = 680, .mhz = 2600, .safe_ret = true};
 
 TEST(Prices, TheGateDoesNotPayForACrossing) {
-  EXPECT_EQ(Prices::on(kRecent).gate_ns, 119);
-  EXPECT_EQ(Prices::on(kWithPti).gate_ns, 119);
-  EXPECT_EQ(Prices::on(kWithPti).saving_ns(), 881);
+  EXPECT_EQ(Prices::on(kRecent).gate_ns, 123);
+  EXPECT_EQ(Prices::on(kWithPti).gate_ns, 123);
+  EXPECT_EQ(Prices::on(kWithPti).saving_ns(), 877);
 }
 
 TEST(Prices, TheGateStillPaysTheReturnThunks) {
-  EXPECT_EQ(Prices::on(kWithSafeRet).gate_ns, 119 + 170);
+  EXPECT_EQ(Prices::on(kWithSafeRet).gate_ns, 123 + 170);
 }
 
 TEST(Prices, AFastCpuSavesAPartOfItsNullCall) {
@@ -61,6 +61,26 @@ TEST(Host, ReadsEachOfLinuxsWordsForSafeRet) {
        {"Vulnerable: Microcode, no safe RET", "Mitigation: IBPB", "Not affected", ""}) {
     EXPECT_FALSE(names_safe_ret(state)) << state;
   }
+}
+
+TEST(Host, ReadsEachOfLinuxsWordsForThunks) {
+  for (const char* state :
+       {"Mitigation: Retpolines; IBPB: conditional",
+        "Mitigation: Enhanced / Automatic IBRS + LFENCE",
+        "Mitigation: untrained return thunk; SMT disabled", "Mitigation: Stuffing",
+        "Mitigation: Aligned branch/return thunks", "Mitigation: Safe RET"}) {
+    EXPECT_TRUE(names_thunks(state)) << state;
+  }
+  for (const char* state : {"Mitigation: Enhanced / Automatic IBRS; IBPB: conditional",
+                            "Mitigation: IBRS", "Vulnerable; IBPB: disabled", "Not affected"}) {
+    EXPECT_FALSE(names_thunks(state)) << state;
+  }
+}
+
+TEST(Prices, TheGatePaysForPredictorsThatAreKeptApart) {
+  Host host = kRecent;
+  host.thunks = true;
+  EXPECT_EQ(Prices::on(host).gate_ns, Prices::on(kRecent).gate_ns + 37);
 }
 
 TEST(Host, IsMeasuredWithoutTouchingTheProgramsState) {

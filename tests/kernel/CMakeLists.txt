@@ -33,6 +33,7 @@ function(kernel_python_test name script)
 endfunction()
 
 kernel_python_test(gate_path test_cost.py Gate)
+kernel_python_test(protection test_protection.py)
 
 add_executable(kernel_stress box_test.cpp stress.cpp)
 target_link_libraries(kernel_stress PRIVATE kernel_harness GTest::gtest_main)

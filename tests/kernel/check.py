@@ -69,7 +69,7 @@ def fuzz(options):
 
 def machine_check(_):
     """An uncorrected memory error in a box must be a SIGBUS, and ring 0 must not resume."""
-    intel = ["--emulate", "--cpus", "1", "--qemu=-cpu", "--qemu=max,vendor=GenuineIntel"]
+    intel = ["--cpus", "1", "--cpu", "vendor=GenuineIntel"]
     with guest.start([*DEBUG, *intel], [guest.BIN / "kernel_probe", "spin"]) as vm:
         vm.process.stdout.readline()
         while True:

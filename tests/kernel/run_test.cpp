@@ -262,6 +262,12 @@ BOX_TEST(Scheduling, ProcessesSeeOnlyTheirOwnCode) {
   EXPECT_EQ(finish(other), 0);
 }
 
+// Without the last line, which depends on the CPU.
+std::string counts_in(const std::string& path) {
+  const std::string text = read_file(path);
+  return text.substr(0, text.find("predictors_apart: "));
+}
+
 BOX_TEST(Counters, SumLiveAndDeadThreads) {
   constexpr int thread_count = 256;
   Box box;
@@ -277,24 +283,24 @@ BOX_TEST(Counters, SumLiveAndDeadThreads) {
   for (std::jthread& thread : threads) {
     thread = std::jthread([&] {
       EXPECT_EQ(Box::run(entry).r15, ring0_cs);
-      EXPECT_EQ(read_file("/proc/thread-self/privbox"), text(1));
+      EXPECT_EQ(counts_in("/proc/thread-self/privbox"), text(1));
       all.arrive_and_wait();
       all.arrive_and_wait();
     });
   }
   all.arrive_and_wait();
-  EXPECT_EQ(read_file("/proc/self/privbox"), text(thread_count));
+  EXPECT_EQ(counts_in("/proc/self/privbox"), text(thread_count));
   all.arrive_and_wait();
   threads.clear();
-  EXPECT_EQ(read_file("/proc/self/privbox"), text(thread_count));
-  EXPECT_EQ(read_file("/proc/thread-self/privbox"), text(0));
+  EXPECT_EQ(counts_in("/proc/self/privbox"), text(thread_count));
+  EXPECT_EQ(counts_in("/proc/thread-self/privbox"), text(0));
   EXPECT_EQ(counts().gate_calls, 3 * thread_count);
   EXPECT_EQ(control(ARCH_PRIVBOX_COUNTS, 8), -EFAULT);
 }
 
 BOX_TEST(Counters, AreHiddenFromOtherUsers) {
   const std::string path = "/proc/" + std::to_string(getpid()) + "/privbox";
-  EXPECT_EQ(read_file(path), "gate_calls: 0\ninvokes: 0\nside_exits: 0\ncode_bytes: 0\n");
+  EXPECT_EQ(counts_in(path), "gate_calls: 0\ninvokes: 0\nside_exits: 0\ncode_bytes: 0\n");
   const auto stranger = [&] {
     become_nobody();
     EXPECT_EQ(read_file(path), "");

@@ -30,7 +30,7 @@ TIMED_OUT = "status 124"
 # Each guest's options, and the programs that need it. The rest run in the usual one.
 SPECIAL_GUESTS = {
     # QEMU 7.2 reads the stack of a far return in ring 3 as ring 0, and any kernel then oopses.
-    ("--emulate", "--qemu=-cpu", "--qemu=max,-smap"): ("sysret_ss_attrs_64", "test_syscall_vdso"),
+    ("--cpu", "smap=off"): ("sysret_ss_attrs_64", "test_syscall_vdso"),
     # Millions of system calls, for each of which PTI would empty QEMU's TLB twice.
     ("--pti", "off"): ("syscall_numbering", "basic_percpu_ops"),
 }

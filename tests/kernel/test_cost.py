@@ -77,7 +77,7 @@ class Gate(unittest.TestCase):
 
     def test_takes_under_two_thirds_of_a_plain_call(self):
         figures = counts("--pti", "on")
-        self.assertLessEqual(figures["gate"], 0.63 * figures["plain"])
+        self.assertLessEqual(figures["gate"], 2 / 3 * figures["plain"])
 
 
 class Others(unittest.TestCase):

@@ -188,7 +188,7 @@ class Systemd(unittest.TestCase):
         with self.subTest("monitoring"):
             output = self.shell(*manual.commands(PAGE, "Monitoring"))
             self.assertRegex(output, r"\(memcached\)\ngate_calls: [1-9]")
-            self.assertRegex(output, r"\ngate_calls: [1-9]\d+\n(.*\n){2}code_bytes: [1-9]\d+\n$")
+            self.assertRegex(output, r"\ngate_calls: [1-9]\d+\n(.*\n){2}code_bytes: [1-9]\d+\n")
 
         self.shell(*manual.commands(PAGE, "Switching it off"))
         for name, connection in connections.items():

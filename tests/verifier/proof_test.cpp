@@ -69,7 +69,7 @@ TEST_F(Proof, FailsForBrokenGuards) {
   const std::vector<std::pair<std::string, std::string>> broken = {
       {"mov al, [rax]", "an access misses the kernel"},
       {"test rax, rax; js LEAVE; mov al, [rax]", "an access misses the kernel"},
-      {"btr rax, 62; mov al, [rax]", "an access misses the kernel"},
+      {"btr rax, 0; mov al, [rax]", "an access misses the kernel"},
       {"mov ecx, 63; sarx rcx, rbx, rcx; shrx rax, rax, rcx; mov al, [rax]",
        "an access misses the kernel"},
       {"lea rax, [rbx + rbx + 1]; rorx rax, rax, 1; mov al, [rax]", "an access misses the kernel"},

@@ -598,7 +598,7 @@ constexpr Case kControl[] = {
     {"jmp TABLE", "no verified label"},
     {"jmp START-0x7f000000", "no verified label"},
     {"jmp START+0x7fffff00", "no verified label"},
-    {"test rax, rax; js GATE", "no verified label"},
+    {"test rax, rax; !js GATE", "no verified label"},
     {"call 1f; 1: ret", "neither a landing nor the gate"},
     {"call 1f; 1: endbr64", "neither a landing nor the gate"},
     {"call 1f+7; 1: landing", "neither a landing nor the gate"},

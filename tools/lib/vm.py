@@ -75,6 +75,7 @@ def parse_arguments(arguments: list[str]) -> argparse.Namespace:
     add("--append", action="append", default=[], metavar="TEXT", help="a kernel parameter")
     add("--qemu", action="append", default=[], metavar="ARG", help="as in --qemu=-s")
     add("--emulate", action="store_true", help="never use KVM")
+    add("--cpu", metavar="PROPERTIES", help="emulate another CPU, as in vendor=GenuineIntel")
     add("--console", type=Path, metavar="FILE", help="keep the kernel's log in this file")
     add(
         "--hang-after",
@@ -137,6 +138,11 @@ def host_tsc_argument() -> list[str]:
     return [f"tsc_early_khz={round(float(bogomips[1]) * 500)}"] if bogomips else []
 
 
+def emulated_cpu(options: argparse.Namespace) -> str:
+    """A box needs IBPB, which QEMU shows only when forced. It has no predictor to flush."""
+    return ",".join(filter(None, ["max,check=off,x-force-features=on,ibpb=on", options.cpu]))
+
+
 def qemu_command(
     options: argparse.Namespace, image: Path, initramfs: int, console: int, ports: list[int]
 ) -> list[str]:
@@ -145,12 +151,12 @@ def qemu_command(
         # Under KASAN, ACPI's routing table can take longer to evaluate than ACPI allows.
         kernel_arguments.append("pci=noacpi watchdog_thresh=60")
     if options.icount:
-        machine = ["-accel", "tcg", "-cpu", "max", "-icount", "shift=0"]
+        machine = ["-accel", "tcg", "-cpu", emulated_cpu(options), "-icount", "shift=0"]
         kernel_arguments.append("tsc_early_khz=1000000")
-    elif has_kvm() and not options.emulate:
+    elif has_kvm() and not options.emulate and not options.cpu:
         machine = ["-accel", "kvm", "-cpu", "host"]
     else:
-        machine = ["-accel", "tcg", "-cpu", "max"]
+        machine = ["-accel", "tcg", "-cpu", emulated_cpu(options)]
         kernel_arguments += host_tsc_argument()
     command = ["qemu-system-x86_64", "-nodefaults", "-no-user-config", "-no-reboot", *machine]
     command += ["-display", "none", "-nic", "none"]

@@ -26,6 +26,12 @@ static inline void privbox_init_mm(struct mm_struct *mm)
 	mm->context.privbox_exposed = current->mm && current->mm->context.privbox_exposed;
 }
 
+/* Of the mm and not the thread: a switch between two of its threads has no barrier. */
+static inline bool privbox_wants_ibpb(struct mm_struct *mm)
+{
+	return READ_ONCE(mm->context.privbox_apart);
+}
+
 static inline void privbox_init_thread(struct task_struct *task)
 {
 	task->thread.privbox = NULL;
@@ -37,6 +43,7 @@ static inline long privbox_prctl(int option, unsigned long arg) { return -EINVAL
 static inline bool privbox_owns_option(int option) { return false; }
 static inline void privbox_init_mm(struct mm_struct *mm) { }
 static inline void privbox_init_thread(struct task_struct *task) { }
+#define privbox_wants_ibpb(mm) false
 #define privbox_fault_code(regs, error_code) (error_code)
 #endif
 
