@@ -234,12 +234,27 @@ int watch(int epoll, int operation, int fd, epoll_event* event, Control control)
   return result;
 }
 
+// A thread with no loop may stand in for one that has read ahead and then blocked, as a Redis
+// module's thread does.
+template <class Block>
+int wait_for_others(int epoll, std::span<epoll_event> events, int timeout, Block block) {
+  u32 owed = 0;
+  Process::for_each_loop([&](Loop& loop) { owed += loop.requests().end_turn(epoll); });
+  int count = block(static_cast<int>(events.size()), owed != 0 ? 0 : timeout);
+  if (count < 0) return count;
+  Process::for_each_loop(
+      [&](Loop& loop) { count = loop.requests().add_events(epoll, events, count); });
+  return count;
+}
+
 // As epoll_wait, which block(most, timeout) calls.
 template <class Block>
 int wait(int epoll, epoll_event* events, int most, int timeout, Block block) {
+  if (events == nullptr || most <= 0) return block(most, timeout);
+  const std::span room(events, most);
   Loop* loop = own_loop();
-  if (loop == nullptr || events == nullptr || most <= 0) return block(most, timeout);
-  return loop->wait(epoll, std::span(events, most), timeout, block);
+  return loop != nullptr ? loop->wait(epoll, room, timeout, block)
+                         : wait_for_others(epoll, room, timeout, block);
 }
 
 }  // namespace privbox::batch::core

@@ -41,6 +41,17 @@ TEST_P(Reads, EventsFollowTheInterest) {
   EXPECT_EQ(take(server, 9), "abcdef");
 }
 
+// As a Redis module's thread does, while the main one waits for the lock that it has.
+TEST_P(Reads, AThreadThatStandsInSeesWhatWasReadAhead) {
+  read_ahead("abc");
+  std::thread([&] {
+    EXPECT_EQ(events_of(server), EPOLLIN);
+    EXPECT_EQ(events_of(server, kPatienceMs), EPOLLIN);
+    EXPECT_EQ(take(server, 9), "abc");
+    EXPECT_EQ(events_of(server), 0);
+  }).join();
+}
+
 TEST_P(Reads, APeekSeesWhatCameSinceTheLast) {
   read_ahead("ab");
   EXPECT_EQ(take(server, 9, MSG_PEEK), "ab");
