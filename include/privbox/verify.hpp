@@ -89,7 +89,9 @@ inline std::optional<uint32_t> unfinished_instruction(std::span<const uint8_t> c
 // Code for ABI version 1 is known by its landings, each of which had a branch.
 inline const char* advice_on_age(std::span<const uint8_t> code) {
   constexpr std::array<uint8_t, 8> kBranchingLanding = {0xf7, 0xc4, 0, 8, 0, 0, 0x74, 0xf1};
-  if (std::ranges::search(code, kBranchingLanding).empty()) return "";
+  const auto found =
+      std::search(code.begin(), code.end(), kBranchingLanding.begin(), kBranchingLanding.end());
+  if (found == code.end()) return "";
   return ". It was saved for ABI version 1, whose guards were branches. Rebuild the program, and "
          "save it again";
 }
