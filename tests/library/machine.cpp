@@ -12,6 +12,8 @@
 #include <privbox.hpp>
 #include <stdexcept>
 
+#include "../../base/system.hpp"
+
 static_assert(offsetof(MachineState, flags) == 128 && offsetof(MachineState, vectors) == 192);
 
 extern "C" {
@@ -139,10 +141,11 @@ void CodeArena::commit() {
   if (next() > address_of(machine_arena_end)) throw std::length_error("the arena is full");
 
   // Not through glibc, or the runtime would take this text for code that keeps changing.
+  using privbox::base::system_call;
   const std::size_t size = machine_arena_end - machine_arena;
-  syscall(SYS_mprotect, machine_arena, size, PROT_READ | PROT_WRITE);
+  system_call(SYS_mprotect, address_of(machine_arena), size, PROT_READ | PROT_WRITE);
   std::memcpy(machine_arena + arena_used, pending_.data(), pending_.size());
-  syscall(SYS_mprotect, machine_arena, size, PROT_READ | PROT_EXEC);
+  system_call(SYS_mprotect, address_of(machine_arena), size, PROT_READ | PROT_EXEC);
   privbox::invoke(reinterpret_cast<void (*)()>(index));
   arena_used += pending_.size();
   start_ = next();

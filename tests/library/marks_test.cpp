@@ -96,7 +96,7 @@ stepped_begin:
   mov %ah, -8(%rsp)
   lea -16(%rsp), %rsp
   mov %rsp, %r11
-  xchg %r11, %rsp
+  mov %r11, %rsp
   lea 16(%r11), %rsp
   mov %fs:0, %r10
   call leaf

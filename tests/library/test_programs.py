@@ -261,7 +261,8 @@ class Projects(InDirectory):
         build = self.build("c", language="C", find=find, source=C_SOURCE, target="c")
         self.assert_boxes(build / "program")
         objects = sorted(path.name for path in build.rglob("*.o"))
-        self.assertEqual(objects, ["c_program.c.o", "privbox_c.cpp.o", "privbox_domain.cpp.o"])
+        parts = [f"privbox_{part}.cpp.o" for part in ("batch", "c", "domain")]
+        self.assertEqual(objects, ["c_program.c.o", *parts])
 
     def test_an_installed_copy(self):
         prefix = self.directory / "prefix"
