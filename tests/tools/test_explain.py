@@ -72,7 +72,7 @@ class ExplainTest(SubjectTest):
         for name in (*names.split(), "_ZN6shapes13ask_processorEi"):
             text = self.explain("--function", name, self.report)
             self.assertRegex(text, rf"\n +{self.symbol()[0]:x}  \w+")
-            self.assertRegex(text, r"  ret +\w+  \w+ .*r10")
+            self.assertRegex(text, r"  ret +\w+  \w+ .*\n.*r10")
             self.assertRegex(text, r"1234  shapes::ask_processor")
 
     def test_unknown_function(self):
