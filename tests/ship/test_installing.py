@@ -73,7 +73,8 @@ class Installing(unittest.TestCase):
         packaged = self.build("packaged", FIND, f"-DCMAKE_PREFIX_PATH={self.prefix}")
         fetched = self.build("fetched", FETCH.format(url=self.repository()))
         objects = sorted(path.name for path in fetched.rglob("*.o"))
-        self.assertEqual(objects, ["hello.cpp.o", "privbox_c.cpp.o", "privbox_domain.cpp.o"])
+        parts = [f"privbox_{part}.cpp.o" for part in ("batch", "c", "domain")]
+        self.assertEqual(objects, ["hello.cpp.o", *parts])
 
         script = """export PRIVBOX_MODE=kernel; "$1/program"; "$2/program"
             dpkg-deb --extract "$3" /; /usr/bin/privbox run --all -- echo installed"""
