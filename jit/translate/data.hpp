@@ -186,8 +186,10 @@ class DataTranslator {
     }
     const Mark stored = guards_.after(instruction.next());
     if ((instruction.writes & bit(rsp)) != 0) {
-      guards_.set_stack(holders[rsp], stored,
-                        (instruction.live_flags | instruction.live_after) != 0);
+      // A load of rsp is a switch of stacks, whose jump may carry flags as no tail call does.
+      const bool keeps_flags =
+          instruction.flags_written == 0 || (instruction.live_flags | instruction.live_after) != 0;
+      guards_.set_stack(holders[rsp], stored, keeps_flags);
     } else {
       out_.mark(stored);
     }
