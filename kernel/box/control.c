@@ -138,7 +138,9 @@ bool privbox_denies_ptrace(struct task_struct *task, unsigned int mode)
 /* With tasklist_lock held, under which the parent's own lock may not be taken. */
 bool privbox_denies_traceme(void)
 {
-	return denies(current->real_parent, is_in_group(current->real_parent), current);
+	struct task_struct *parent = rcu_dereference_protected(current->real_parent, true);
+
+	return denies(parent, is_in_group(parent), current);
 }
 
 /* For a process that has its grant through a group. */
