@@ -191,8 +191,9 @@ TEST(Provider, FindsTheKeyThatOpenSslFinds) {
   const std::string text = encode(original("P-256"));
   const std::string old = encode(original("ED25519"));
   const std::string mark = "\xef\xbb\xbf";
+  const std::string remarked = "# " + old;
   for (const std::string& file :
-       {each_line(old, "#$1\n") + text, each_line(old, "  $1\n") + text, "# " + old + text,
+       {each_line(old, "#$1\n") + text, each_line(old, "  $1\n") + text, remarked + text,
         "Keep the -----BEGIN line\n" + text, "-----BEGIN PRIVATE KEY----- is next\n" + text,
         mark + text, each_line(text, "$1 \t\n"), each_line(text, "$1\xc2\xa0\r\n"), text + old,
         std::regex_replace(old, std::regex("PRIVATE"), "OPENSSH PRIVATE") + text}) {
