@@ -17,6 +17,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+# Its child imports the test module, which is not installed, and then waits for ever, natively too.
+NEEDS_INSTALLED_TESTS = "test.test_threading.ThreadJoinOnShutdown.test_4_daemon_threads"
+
 
 def cases_in(suite: unittest.TestSuite) -> Iterator[unittest.TestCase]:
     for item in suite:
@@ -74,6 +77,10 @@ def main() -> None:
         for case in cases_in(load(Path(library), module))
         if case.id() not in judged and any(fnmatch.fnmatch(case.id(), each) for each in patterns)
     ]
+    for case in wanted:
+        if case.id() == NEEDS_INSTALLED_TESTS:
+            name = case.id().rpartition(".")[2]
+            setattr(case, name, unittest.skip("needs the tests installed")(getattr(case, name)))
     runner = unittest.TextTestRunner(verbosity=2, resultclass=Recorder)  # type: ignore[arg-type]
     runner.run(unittest.TestSuite(wanted))
 
