@@ -12,7 +12,7 @@
 #include <span>
 #include <string_view>
 
-#include "../../jit/run/domains.hpp"
+#include "../../base/box_or_domains.hpp"
 #include "hooks.hpp"
 
 namespace privbox::monitor {

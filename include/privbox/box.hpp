@@ -10,7 +10,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "../../jit/run/scopes.hpp"
+#include "../../jit/runtime/interface/scopes.hpp"
 #include "marker.h"
 
 // With privbox::compiled, the runtime comes from the library instead.
@@ -26,7 +26,7 @@
 #pragma push_macro("slots")
 #undef emit
 #undef slots
-#include "../../jit/run/services_impl.hpp"
+#include "../../jit/runtime/start/services_impl.hpp"
 #pragma pop_macro("slots")
 #pragma pop_macro("emit")
 #endif

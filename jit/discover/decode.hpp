@@ -6,8 +6,8 @@
 
 #include <span>
 
-#include "../base/markers.hpp"
-#include "../base/verifier.hpp"
+#include "../common/hints.hpp"
+#include "../common/verifier.hpp"
 #include "instruction.hpp"
 #include "reencode.hpp"
 #include "system_calls.hpp"

@@ -2,8 +2,8 @@
 // What the translator knows of one native instruction.
 #pragma once
 
-#include "../base/context.hpp"
-#include "../base/registers.hpp"
+#include "../common/context.hpp"
+#include "../common/registers.hpp"
 
 namespace privbox::jit {
 

@@ -9,7 +9,7 @@
 #include <span>
 
 #include "../../base/system.hpp"
-#include "../base/types.hpp"
+#include "../common/types.hpp"
 
 namespace privbox::jit {
 

@@ -2,7 +2,7 @@
 // The code of this process: the read-only executable segments of its loaded objects.
 #pragma once
 
-#include "../base/containers.hpp"
+#include "../common/containers.hpp"
 #include "imports.hpp"
 #include "objects.hpp"
 #include "unloading.hpp"

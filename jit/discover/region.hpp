@@ -2,7 +2,7 @@
 // What discovery hands to translation, and what earlier translations left for both.
 #pragma once
 
-#include "../base/containers.hpp"
+#include "../common/containers.hpp"
 #include "instruction.hpp"
 
 namespace privbox::jit {

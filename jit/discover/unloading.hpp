@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <array>
 
-#include "../base/stubs.hpp"
+#include "../common/stubs.hpp"
 #include "objects.hpp"
 
 PRIVBOX_STUBS(privbox_fini_stubs, 1, "mov %r8d, %edi; jmp *privbox_fini_stubs_words(%rip)");

@@ -7,10 +7,10 @@
 
 #include <span>
 
-#include "../base/containers.hpp"
-#include "../base/verifier.hpp"
+#include "../common/containers.hpp"
+#include "../common/verifier.hpp"
 #include "../discover/reencode.hpp"
-#include "marks.hpp"
+#include "state_marks.hpp"
 
 namespace privbox::jit {
 

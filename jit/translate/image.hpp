@@ -4,8 +4,8 @@
 
 #include <span>
 
-#include "../base/containers.hpp"
-#include "../base/verifier.hpp"
+#include "../common/containers.hpp"
+#include "../common/verifier.hpp"
 #include "emitter.hpp"
 
 namespace privbox::jit {

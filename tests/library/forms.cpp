@@ -4,7 +4,7 @@
 #include <set>
 #include <tuple>
 
-#include "../../jit/base/verifier.hpp"
+#include "../../jit/common/verifier.hpp"
 
 namespace {
 

@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "../../jit/run/runtime.hpp"
-#include "../../jit/run/signal_frames.hpp"
+#include "../../jit/runtime/core/runtime.hpp"
+#include "../../jit/runtime/signals/signal_frames.hpp"
 #include "support.hpp"
 
 extern "C" {

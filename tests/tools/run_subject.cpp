@@ -16,7 +16,7 @@
 #include <string_view>
 #include <thread>
 
-#include "../../jit/base/markers.hpp"
+#include "../../jit/common/hints.hpp"
 
 namespace {
 

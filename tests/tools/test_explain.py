@@ -132,7 +132,7 @@ class ExplainTest(SubjectTest):
             self.assertEqual(process.wait(), 0)
 
     def test_every_kind_of_exit_has_advice(self):
-        source = (ROOT / "jit/run/report.hpp").read_text()
+        source = (ROOT / "jit/runtime/report/report.hpp").read_text()
         kinds = set(re.findall(r'"(\w+)"', re.search(r"kExitNames = {(.*?)}", source, re.S)[1]))
         self.assertIn("foreign", kinds)
         # The runtime does not log these two.

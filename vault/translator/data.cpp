@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "../../jit/base/verifier.hpp"
+#include "../../jit/common/verifier.hpp"
 
 namespace privbox::vault {
 namespace {

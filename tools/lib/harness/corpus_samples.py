@@ -20,7 +20,7 @@ LEAST_SHARE = 0.99
 DOORS = 0x82000
 THUNKS = 0x0E000000
 BOX_SIZE = 0x10000000
-# From jit/run/threads.hpp: the runtime's stack lies just below a box's return stack.
+# From jit/runtime/state/threads.hpp: the runtime's stack lies just below a box's return stack.
 PAGE = 0x1000
 RUNTIME_STACK = 63 * PAGE
 

@@ -5,7 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "../../../jit/base/markers.hpp"
+#include "../../../jit/common/hints.hpp"
 
 namespace {
 

@@ -1,0 +1,162 @@
+// SPDX-License-Identifier: MIT
+// A process's box: translates code and installs it, in the kernel and in the twin.
+#pragma once
+
+#include "../../discover/process_code.hpp"
+#include "../../translate/translator.hpp"
+#include "../state/kernel.hpp"
+#include "thunks.hpp"
+#include "../state/twin.hpp"
+
+namespace privbox::jit {
+
+// The members that change it need the runtime's lock, and may call run_out_of_memory().
+class Box {
+ public:
+  Box(Mode mode, const Tuning& tuning, const Box* inherited)
+      : mode_(mode), inherited_(inherited), warm_up_(tuning.warm_up) {
+    translator_.options.guards_data = tuning.guards_data;
+    translator_.options.counts_system_calls = tuning.weighs;
+    if (inherited != nullptr) code_.inherit(inherited->code_);
+  }
+
+  Failure open(ExitHandler handler) {
+    const Image routines = translator_.first_image();
+    const Image doors = DoorWriter(mode_, translator_.routines(), handler).write(doors_);
+    if (Failure failure = twin_.write_code(doors)) return failure;
+    if (mode_ == Mode::kernel) {
+      if (Failure failure = kernel::create(twin_.base())) return failure;
+    }
+    return install(routines);
+  }
+
+  // The box of the process that this one was forked from, or null.
+  const Box* inherited() const { return inherited_; }
+  Mode mode() const { return mode_; }
+  const Twin& twin() const { return twin_; }
+  const Doors& doors() const { return doors_; }
+  u64 address(u32 offset) const { return twin_.base() + offset; }
+  ProcessCode& code() { return code_; }
+  const ProcessCode& code() const { return code_; }
+
+  // Changes whenever translated code may have gone stale.
+  u64 epoch() const { return epoch_.load(std::memory_order_relaxed); }
+
+  bool is_return_site(u64 pc) const { return translator_.is_return_site(pc); }
+
+  // How many instructions to translate ahead of need, at start-up and at a side exit.
+  static constexpr u32 kEager = 8000;
+  static constexpr u32 kLazy = 600;
+
+  // `pc` must lie in code().
+  Failure translate(u64 pc, u32 budget) {
+    if (translator_.has_entry(pc)) return {};
+    translator_.options.budget = budget;
+    const u32 start = twin_.code_end();
+    const Failure failure = install(translator_.translate(pc));
+    if (twin_.code_end() - start > kLargeImage) PagePool::release();
+    return failure;
+  }
+
+  Failure forget_translations() {
+    epoch_.fetch_add(1, std::memory_order_relaxed);
+    thunks_ = {};
+    ticks_ = 0;
+    rounds_ /= 2;
+    return install(translator_.forget_all());
+  }
+
+  Failure distrust(Range range) {
+    return code_.note_changing(range) ? forget_translations() : Failure{};
+  }
+
+  Failure forget_object(Range object) {
+    thunks_ = {};
+    code_.note_unloading();
+    return install(translator_.forget([object](u64 pc) { return object.contains(pc); }));
+  }
+
+  // A tick is a function call or a turn of a loop, in code that is not optimised.
+  u32 ticks_per_exit() const { return std::min<u64>(warm_up_ << rounds_, kMaxTicksPerExit); }
+
+  // Each round takes twice the ticks of the one before, which bounds the time and the space.
+  // Forgetting all code takes half of the rounds back, so that what replaces it is optimised too.
+  Failure note_ticks(u64 pc) {
+    ticks_ += ticks_per_exit();
+    if (ticks_ < warm_up_ << rounds_) return {};
+    Profile& profile = translator_.profile();
+    const bool has_news = profile.promote(std::exchange(ticks_, 0));
+    // An earlier round may have passed over this code, as one that could be unloaded.
+    if (!has_news && (!profile.heat_of(pc).is_hot() || profile.find(pc)->optimised)) return {};
+    rounds_ = std::min(rounds_ + 1, kMaxRounds);
+    const Failure failure = install(translator_.optimise(pc));
+    if (!failure) translator_.redirect_loops();
+    PagePool::release();
+    return failure;
+  }
+
+  Failure keep_flags_across_calls() {
+    if (std::exchange(translator_.options.flags_cross_calls, true)) return {};
+    return forget_translations();
+  }
+
+  // These return the address of a thunk, or 0 if there can be none.
+  u64 step_thunk(u64 pc) {
+    return thunk(pc, [&](ThunkWriter&& writer) {
+      const Range code = code_.code_at(pc);
+      return code.empty() ? std::nullopt : std::move(writer).step(pc, code.end);
+    });
+  }
+  u64 clone_thunk(u64 pc, const void* alive) {
+    return thunk(~pc, [&](ThunkWriter&& writer) { return std::move(writer).clone(pc, alive); });
+  }
+
+ private:
+  static constexpr u32 kLargeImage = 32 * kPage;
+  static constexpr u64 kMaxTicksPerExit = 50000;
+  static constexpr u32 kMaxRounds = 30;
+
+  Failure install(const std::optional<Image>& image) {
+    return image ? install(*image) : fail(ENOEXEC, "a function is too large to translate");
+  }
+
+  Failure install(const Image& image) {
+    if (image.header().start + image.header().code_size > Twin::kThunks) {
+      return fail(E2BIG, "the box is full: it holds %u MiB of code", Twin::kThunks >> 20);
+    }
+    // The twin's code comes first: a thread can fall into it as soon as the kernel has the image.
+    if (Failure failure = twin_.write_code(image)) return failure;
+    Failure failure;
+    if (mode_ == Mode::kernel) {
+      failure = kernel::load(&image.header(), image.size());
+    } else if (translator_.options.guards_data) {
+      failure = twin_.verify(image);
+    }
+    if (!failure) twin_.publish(image);
+    return failure;
+  }
+
+  template <class Write>
+  u64 thunk(u64 key, Write write) {
+    if (const u64* known = thunks_.find(key)) return *known;
+    if (next_thunk_ == PRIVBOX_SIZE) return 0;
+    const std::optional<Image> image = write(ThunkWriter(next_thunk_, doors_));
+    if (!image || twin_.write_code(*image)) return thunks_[key] = 0;
+    return thunks_[key] = address(std::exchange(next_thunk_, next_thunk_ + kPage));
+  }
+
+  Mode mode_;
+  const Box* inherited_;
+  Twin twin_;
+  Doors doors_{};
+  ProcessCode code_;
+  Translator translator_{code_, context_tls_offset()};
+  AddressMap<u64> thunks_;
+  u64 warm_up_;
+  u64 ticks_ = 0;
+  u32 rounds_ = 0;
+  u32 next_thunk_ = Twin::kThunks;
+  std::atomic<u64> epoch_ = 0;
+};
+
+}  // namespace privbox::jit

@@ -1,0 +1,135 @@
+// SPDX-License-Identifier: MIT
+// What the runtime does about each kind of side exit. All of it needs the runtime's lock.
+#pragma once
+
+#include <asm/prctl.h>
+
+#include <optional>
+
+#include "../state/actions.hpp"
+#include "box.hpp"
+#include "../state/exit_log.hpp"
+#include "../state/returns.hpp"
+#include "../state/shared_context.hpp"
+#include "../state/threads.hpp"
+
+namespace privbox::jit {
+
+// The one that the thread has left the box for.
+inline SystemCall pending_system_call() {
+  const Registers& regs = context.homes.regs;
+  return {static_cast<i32>(regs[rax]), {regs[rdi], regs[rsi], regs[rdx], regs[r10], regs[r8]}};
+}
+
+// The child of a fork makes a new one.
+class SideExits {
+ public:
+  // `alive` is a word that a fork zeroes. With prices, mode `auto` weighs.
+  SideExits(const void* alive, std::optional<Prices> prices) : alive_(alive), prices_(prices) {}
+
+  const ExitLog& log() const { return log_; }
+
+  // Leaves `door` at 0 if the thread is to stay out of the box.
+  Failure handle(Box& box, Exit exit, u64& door) {
+    const u64 pc = context.homes.pc;
+    if (exit == Exit::untranslated && box.code().code_at(pc).empty()) exit = Exit::foreign;
+    if (exit != Exit::forked && exit != Exit::refused && exit != Exit::debugger) {
+      ++context.side_exits;
+      log_.add(pc, exit);
+    }
+    Failure failure;
+    switch (exit) {
+      case Exit::foreign: arrange_return(box); return {};
+      case Exit::untranslated: failure = box.translate(pc, Box::kLazy); break;
+      case Exit::flags: failure = box.keep_flags_across_calls(); break;
+      case Exit::relink:
+        if (weigh_ticks(box, pc, failure) == Verdict::rests) return {};
+        break;
+      case Exit::forked: break;
+      case Exit::debugger: failure = heed_breakpoints(box); break;
+      case Exit::refused:
+        if (static_cast<i64>(context.homes.regs[rsp]) < 0) return {};
+        // The first invoke after a fork finds no box, which the runtime has just made good.
+        if (static_cast<i64>(context.target) == -ENOENT && !std::exchange(found_no_box_, true))
+          break;
+        return fail(static_cast<i64>(context.target), "the kernel refused to enter the box (%s)",
+                    error_text(static_cast<i64>(context.target)));
+      case Exit::system_call:
+        if (pending_system_call().number == SYS_rt_sigaction) break;  // made without the lock
+        if (Failure refused = heed_mappings(box)) return refused;
+        [[fallthrough]];
+      default:
+        // The debugger expects its breakpoint where it put it, and then steps through native code.
+        if (debugger::is_attached() && debugger::has_breakpoint(pc)) return {};
+        context.target = exit == Exit::system_call ? system_call_thunk(box) : box.step_thunk(pc);
+        if (context.target != 0) door = box.address(box.doors().go_native);
+        return {};
+    }
+    if (!failure) door = box.address(box.doors().resume);
+    return failure;
+  }
+
+  Failure heed_breakpoints(Box& box) {
+    const bool changed = breakpoints_.has_new_ones(box.twin(), box.code());
+    return changed ? box.forget_translations() : Failure{};
+  }
+
+ private:
+  // Code that loses is never optimised, so it goes on ticking and can be weighed again.
+  Verdict weigh_ticks(Box& box, u64 pc, Failure& failure) const {
+    Ledger& ledger = Thread::current()->ledger;
+    const Verdict verdict = prices_ ? ledger.judge(*prices_) : Verdict::gains;
+    if (verdict == Verdict::gains) failure = box.note_ticks(pc);
+    ledger.give_ticks(box.ticks_per_exit());
+    return verdict;
+  }
+
+  // At the start of a function, the stack is aligned so, and its top is a translated return site.
+  static void arrange_return(const Box& box) {
+    const u64 stack = context.homes.regs[rsp];
+    const bool could_be_code = context.homes.pc >= kPage && context.homes.pc >> 56 == 0;
+    if (stack % 16 != 8 || !could_be_code || !box.is_return_site(peek<u64>(stack))) return;
+    *pointer_to<u64>(stack) =
+        return_trampoline_for(peek<u64>(stack), box.address(box.doors().returned));
+  }
+
+  // The loader changes only what has not run yet, or what it is unloading.
+  static Failure heed_mappings(Box& box) {
+    const SystemCall call = pending_system_call();
+    if (object_range(context.homes.pc).start == _r_debug.r_ldbase) {
+      const Range range{call.arguments[0], call.arguments[0] + call.arguments[1]};
+      const bool unloads = call.number == SYS_munmap && UnloadWatch::release_within(range);
+      return unloads ? box.forget_object(range) : Failure{};
+    }
+    Failure failure;
+    for_each_distrusted(call, [&](Range range) {
+      if (!failure) failure = box.distrust(range);
+    });
+    return failure;
+  }
+
+  u64 system_call_thunk(Box& box) const {
+    constexpr i32 kEnableShadowStack = 0x5001;
+    const Homes& homes = context.homes;
+    const auto option = static_cast<i32>(homes.regs[rdi]);
+    switch (static_cast<i32>(homes.regs[rax])) {
+      case SYS_clone:
+      case SYS_clone3: note_clone(pending_system_call()); [[fallthrough]];
+      case SYS_fork:
+      case SYS_vfork: return box.clone_thunk(homes.pc, alive_);
+      case SYS_rt_sigreturn: return 0;
+      case SYS_arch_prctl:
+        if (option == ARCH_SET_FS || option == kEnableShadowStack) return 0;
+        [[fallthrough]];
+      default: return box.step_thunk(homes.pc);
+    }
+  }
+
+  const void* alive_;
+  std::optional<Prices> prices_;
+  ExitLog log_;
+  debugger::Breakpoints breakpoints_;
+  bool found_no_box_ = false;
+};
+
+}  // namespace privbox::jit

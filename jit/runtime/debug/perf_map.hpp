@@ -1,0 +1,93 @@
+// SPDX-License-Identifier: MIT
+// /tmp/perf-PID.map, from which perf takes the names of code that belongs to no file.
+#pragma once
+
+#include <cxxabi.h>
+
+#include <string>
+
+#include "../../../base/report_file.hpp"
+#include "function_names.hpp"
+#include "../state/settings.hpp"
+#include "../state/twin.hpp"
+
+namespace privbox::jit {
+
+class PerfMap {
+ public:
+  // perf sets PERF_BUILDID_DIR for the command that it starts.
+  static bool is_wanted() {
+    return switch_setting("PRIVBOX_PERF_MAP", setting("PERF_BUILDID_DIR") != nullptr);
+  }
+
+  // Appends the code that is new since the last call. Needs the runtime's lock.
+  void update(const Twin& twin) {
+    const std::span<const Mark> marks = twin.marks().items();
+    if (marks.size() == marks_done_) return;
+    if (marks_done_ == 0) create_file();
+    Vector<char> lines;
+    u32 start = marks[marks_done_].offset;
+    std::string_view name = marks_done_ == 0 ? "privbox_doors" : "privbox_dispatch";
+    const auto end_line = [&](u32 end) {
+      if (end > start) add_line(lines, twin.base() + start, end - start, name);
+      start = end;
+    };
+    for (const Mark& mark : marks.subspan(std::exchange(marks_done_, marks.size()))) {
+      if (mark.pc_in != kPcInMark || mark.pc == 0) continue;
+      const std::string_view next = names_.at(mark.pc);
+      if (next == name) continue;
+      end_line(mark.offset);
+      name = next;
+    }
+    end_line(twin.code_end());
+    if (file_.is_open()) file_.append(lines.data(), lines.size());
+  }
+
+  // perf shows the names as they stand. Demangling allocates, so it has to wait for exit().
+  void demangle() const {
+    if (!file_.is_open() || owner_ != system_call(SYS_getpid)) return;
+    std::string mangled;
+    file_.with_descriptor([&](int fd) {
+      mangled.resize(std::max<off_t>(lseek(fd, 0, SEEK_END), 0));
+      if (pread(fd, mangled.data(), mangled.size(), 0) != std::ssize(mangled)) mangled.clear();
+      return 0;
+    });
+    if (mangled.empty()) return;
+    std::string readable;
+    for (std::size_t start = 0, end = 0; (end = mangled.find('\n', start)) != std::string::npos;
+         start = end + 1) {
+      const std::string line = mangled.substr(start, end - start);
+      const std::size_t name = std::min(line.find(" _Z"), line.size() - 1) + 1;
+      char* plain = abi::__cxa_demangle(line.c_str() + name, nullptr, nullptr, nullptr);
+      readable += (plain != nullptr ? line.substr(0, name) + plain : line) + '\n';
+      std::free(plain);
+    }
+    file_.replace([&](int fd) { return write_all(fd, readable.data(), readable.size()); });
+  }
+
+ private:
+  void create_file() {
+    owner_ = system_call(SYS_getpid);
+    std::array<char, 40> path{};
+    std::snprintf(path.data(), path.size(), "/tmp/perf-%ld.map", owner_);
+    if (const i64 error = file_.create_private(path.data())) {
+      print(2, "privbox: cannot create %s: %s.\n  perf will not name boxed functions.\n",
+            path.data(), error_text(error));
+    }
+  }
+
+  static void add_line(Vector<char>& lines, u64 address, u32 size, std::string_view name) {
+    std::array<char, 40> range{};
+    const int length = std::snprintf(range.data(), range.size(), "%lx %x ", address, size);
+    lines.insert(lines.end(), range.data(), range.data() + length);
+    for (const char letter : name) lines.push_back(letter == '\n' ? '?' : letter);
+    lines.push_back('\n');
+  }
+
+  FunctionNames names_;
+  ReportFile file_;
+  std::size_t marks_done_ = 0;
+  i64 owner_ = 0;
+};
+
+}  // namespace privbox::jit
