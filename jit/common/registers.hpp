@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-// General registers by their hardware numbers, and the roles that docs/sandbox.md gives them.
+// General registers by their hardware numbers, and their roles in docs/internals/sandbox.md.
 #pragma once
 
 #include "types.hpp"

@@ -116,7 +116,7 @@ class Emitter {
     if (!errors_.failed) buffer_[skipped_from - start_ - 1] = offset() - skipped_from;
   }
 
-  // The sequences below are those of docs/sandbox.md, byte for byte.
+  // The sequences below are those of docs/internals/sandbox.md, byte for byte.
   void constant(Reg reg, u64 value) { assembler_.long_().mov(gp(reg), value); }
 
   void store_constant(const Address& to, u64 value, Reg through) {

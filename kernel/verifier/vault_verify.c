@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 /*
- * The rules of docs/vault-sandbox.md. Code is a row of units, each an
+ * The rules of docs/internals/vault-sandbox.md. Code is a row of units, each an
  * instruction or a dispatch, and each safe whatever the registers hold. So all
  * that is left to check is that control arrives only at the start of a unit.
  */

@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 OR MIT */
 /*
  * The interface of the vault's verifier. Like the box's it is freestanding, and
- * valid as kernel C and as C++. docs/vault-sandbox.md states its rules.
+ * valid as kernel C and as C++. docs/internals/vault-sandbox.md states its rules.
  */
 #ifndef PRIVBOX_VAULT_VERIFY_H
 #define PRIVBOX_VAULT_VERIFY_H

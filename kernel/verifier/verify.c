@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0 OR MIT
 /*
- * The rules of docs/sandbox.md. Code is a row of units, each an instruction or
+ * The rules of docs/internals/sandbox.md. Code is a row of units, each an instruction or
  * a sequence. The first pass finds the labels. The second walks forward with
  * the set of safe registers, and checks each unit against it. No rule learns
  * anything from a conditional branch, which the CPU may take the wrong way.

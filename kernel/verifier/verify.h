@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 OR MIT */
 /*
  * The verifier's interface. The source is freestanding, allocates nothing, and
- * is valid as kernel C and as C++. docs/sandbox.md states its rules.
+ * is valid as kernel C and as C++. docs/internals/sandbox.md states its rules.
  */
 #ifndef PRIVBOX_VERIFY_H
 #define PRIVBOX_VERIFY_H

@@ -63,7 +63,7 @@ class Commands(unittest.TestCase):
 
 class Pages(unittest.TestCase):
     def test_every_link_leads_somewhere(self):
-        for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
             text = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
             for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", text):
                 with self.subTest(page=page.name, link=f"{name}#{anchor}"):
@@ -76,8 +76,8 @@ class Pages(unittest.TestCase):
 
     def test_the_readme_lists_every_page(self):
         readme = (ROOT / "README.md").read_text()
-        for page in ROOT.glob("docs/*.md"):
-            self.assertIn(f"(docs/{page.name})", readme)
+        for page in ROOT.glob("docs/**/*.md"):
+            self.assertIn(f"({page.relative_to(ROOT)})", readme)
 
 
 if __name__ == "__main__":

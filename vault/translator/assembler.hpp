@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-// A buffer of a vault's code, with the sequences that docs/vault-sandbox.md prescribes.
+// A buffer of a vault's code, with the sequences that docs/internals/vault-sandbox.md prescribes.
 #pragma once
 
 #include <initializer_list>
