@@ -6,7 +6,8 @@ set(package_directory ${CMAKE_INSTALL_LIBDIR}/cmake/privbox)
 
 install(DIRECTORY include base batch jit domain DESTINATION ${PRIVBOX_INSTALL_TREE}
   PATTERN *.cpp EXCLUDE)
-install(DIRECTORY kernel/abi kernel/verifier DESTINATION ${PRIVBOX_INSTALL_TREE}/kernel)
+install(DIRECTORY kernel/abi kernel/verifier DESTINATION ${PRIVBOX_INSTALL_TREE}/kernel
+  PATTERN allowlist EXCLUDE)
 install(TARGETS privbox privbox_c privbox_compiled privbox_batch EXPORT privbox)
 install(TARGETS privbox_vault privbox_vault_runtime privbox_vault_translator EXPORT privbox
   RUNTIME DESTINATION ${CMAKE_INSTALL_LIBDIR}/privbox)

@@ -8,7 +8,7 @@
 
 #include "image.hpp"
 #include "kernel/verifier/vault_verify.c"  // NOLINT(bugprone-suspicious-include)
-#include "tests/verifier/allowlist.hpp"
+#include "kernel/verifier/allowlist/allowlist.hpp"
 
 namespace vault_test {
 namespace {

@@ -21,7 +21,8 @@ verifier_test(cli -O0 cli_test.cpp)
 add_dependencies(verifier_cli_test privbox_cli)
 target_compile_definitions(verifier_cli_test PRIVATE PRIVBOX_PROGRAM="$<TARGET_FILE:privbox_cli>")
 
-add_executable(verifier_generate_forms generate_forms.cpp)
+add_executable(verifier_generate_forms
+  ${PROJECT_SOURCE_DIR}/kernel/verifier/allowlist/generate_forms.cpp)
 target_compile_options(verifier_generate_forms PRIVATE -O1)
 target_link_libraries(verifier_generate_forms PRIVATE privbox::Zydis)
 add_test(NAME verifier.forms_are_current

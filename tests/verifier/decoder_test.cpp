@@ -7,7 +7,7 @@
 #include <iostream>
 #include <privbox/verify.hpp>
 
-#include "allowlist.hpp"
+#include "../../kernel/verifier/allowlist/allowlist.hpp"
 #include "encodings.hpp"
 #include "harness.hpp"
 

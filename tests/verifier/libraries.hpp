@@ -7,7 +7,7 @@
 
 #include <stdexcept>
 
-#include "allowlist.hpp"
+#include "../../kernel/verifier/allowlist/allowlist.hpp"
 #include "harness.hpp"
 
 namespace privbox::testing {

@@ -10,7 +10,7 @@
 #include <optional>
 #include <unordered_map>
 
-#include "allowlist.hpp"
+#include "../../kernel/verifier/allowlist/allowlist.hpp"
 #include "harness.hpp"
 
 namespace privbox::testing {

@@ -9,7 +9,7 @@
 #include <cstdlib>
 
 #include "../../../kernel/verifier/verify.h"
-#include "../allowlist.hpp"
+#include "../../../kernel/verifier/allowlist/allowlist.hpp"
 
 namespace privbox::testing {
 
