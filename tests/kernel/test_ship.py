@@ -48,6 +48,7 @@ class Ship(unittest.TestCase):
             self.assertNotRegex(patch.read_text(), r"(?m)^\+(\+\+|source|obj-).*(vault|domain)")
         self.assertIn(b"privbox", contents(applied)["arch/x86/Kbuild"])
         self.assertIn("arch/x86/privbox/verifier/verify.c", contents(applied))
+        self.assertNotRegex(" ".join(contents(applied)), r"allowlist|\.[ch]pp")
         self.assertTrue(contents(applied) == contents(mailed))
         self.assertIn("has Privbox already", tool("apply", applied).stderr)
 

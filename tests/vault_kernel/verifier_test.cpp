@@ -7,14 +7,14 @@
 #include <random>
 
 #include "image.hpp"
-#include "kernel/verifier/vault_verify.c"  // NOLINT(bugprone-suspicious-include)
 #include "kernel/verifier/allowlist/allowlist.hpp"
+#include "kernel/verifier/vault_verify.c"  // NOLINT(bugprone-suspicious-include)
 
 namespace vault_test {
 namespace {
 
-using privbox::testing::Decoded;
-using privbox::testing::Disassembler;
+using privbox::allowlist::Decoded;
+using privbox::allowlist::Disassembler;
 
 constexpr uint32_t page = PRIVBOX_VAULT_PAGE;
 const std::string entry = "f3 0f 1e fa ";
@@ -159,7 +159,7 @@ TEST(Rules, ADispatchIsWhole) {
       Decoded d{};
       for (size_t i = 0; i < changed.size(); i += d.insn.length) {
         ASSERT_TRUE(Disassembler().decode(std::span(changed).subspan(i), d));
-        EXPECT_TRUE(privbox::testing::is_allowed(d)) << at << " bit " << bit;
+        EXPECT_TRUE(privbox::allowlist::is_allowed(d)) << at << " bit " << bit;
       }
     }
   }
@@ -291,7 +291,7 @@ TEST(Sweep, WhatIsAcceptedStaysInTheWindow) {
     for (const Disassembler& reader : readers) {
       Decoded d{};
       ASSERT_TRUE(reader.decode(bytes, d) && d.insn.length == unit.length &&
-                  privbox::testing::is_allowed(d) && stays_in_window(d) &&
+                  privbox::allowlist::is_allowed(d) && stays_in_window(d) &&
                   (d.insn.meta.branch_type != ZYDIS_BRANCH_TYPE_NONE) == (unit.branch != 0))
           << testing::PrintToString(bytes);
     }

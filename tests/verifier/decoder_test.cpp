@@ -7,9 +7,9 @@
 #include <iostream>
 #include <privbox/verify.hpp>
 
-#include "../../kernel/verifier/allowlist/allowlist.hpp"
 #include "encodings.hpp"
 #include "harness.hpp"
+#include "oracle.hpp"
 
 namespace privbox::testing {
 namespace {

@@ -7,8 +7,8 @@
 
 #include <stdexcept>
 
-#include "../../kernel/verifier/allowlist/allowlist.hpp"
 #include "harness.hpp"
+#include "oracle.hpp"
 
 namespace privbox::testing {
 

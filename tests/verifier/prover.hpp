@@ -10,8 +10,8 @@
 #include <optional>
 #include <unordered_map>
 
-#include "../../kernel/verifier/allowlist/allowlist.hpp"
 #include "harness.hpp"
+#include "oracle.hpp"
 
 namespace privbox::testing {
 

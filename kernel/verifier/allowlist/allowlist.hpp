@@ -1,4 +1,4 @@
-// SPDX-License-Identifier: MIT
+// SPDX-License-Identifier: GPL-2.0 OR MIT
 // Which instructions a box may run, in Zydis's terms. generate_forms turns this into forms.h.
 #pragma once
 
@@ -11,7 +11,7 @@
 #include <sstream>
 #include <string>
 
-namespace privbox::testing {
+namespace privbox::allowlist {
 
 struct Decoded {
   ZydisDecodedInstruction insn;
@@ -145,12 +145,4 @@ inline bool is_allowed(const Decoded& d) {
          is_allowed_encoding(d);
 }
 
-// What an oracle may meet in accepted code: the allowlist, and the jump that ends a dispatch.
-inline bool may_appear(const Decoded& d) {
-  const bool branches = d.insn.meta.branch_type != ZYDIS_BRANCH_TYPE_NONE;
-  if (!branches || d.insn.raw.prefix_count == 0) return is_allowed(d);
-  return d.insn.raw.prefix_count == 1 && d.insn.raw.prefixes[0].value == 0x41 &&
-         d.insn.opcode == 0xff && d.insn.raw.modrm.reg == 4;
-}
-
-}  // namespace privbox::testing
+}  // namespace privbox::allowlist

@@ -1,4 +1,4 @@
-// SPDX-License-Identifier: MIT
+// SPDX-License-Identifier: GPL-2.0 OR MIT
 // Prints kernel/verifier/forms.h: asks Zydis about every opcode, and merges equal answers.
 #include <algorithm>
 #include <cstdio>
@@ -10,7 +10,7 @@
 #include "../form.h"
 #include "allowlist.hpp"
 
-namespace privbox::testing {
+namespace privbox::allowlist {
 namespace {
 
 // The groups of which an encoding has exactly one trait.
@@ -437,13 +437,13 @@ class Printer {
 };
 
 }  // namespace
-}  // namespace privbox::testing
+}  // namespace privbox::allowlist
 
 int main() {
-  privbox::testing::Printer printer;
+  privbox::allowlist::Printer printer;
   for (unsigned map = 0; map < PRIVBOX_MAPS; ++map) {
     for (unsigned opcode = 0; opcode < 256; ++opcode) {
-      printer.add(map, opcode, privbox::testing::Opcode(map, opcode).rows());
+      printer.add(map, opcode, privbox::allowlist::Opcode(map, opcode).rows());
     }
   }
   printer.print();

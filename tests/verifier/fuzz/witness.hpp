@@ -9,7 +9,7 @@
 #include <cstdlib>
 
 #include "../../../kernel/verifier/verify.h"
-#include "../../../kernel/verifier/allowlist/allowlist.hpp"
+#include "../oracle.hpp"
 
 namespace privbox::testing {
 
