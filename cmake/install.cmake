@@ -20,7 +20,8 @@ install(TARGETS privbox_cli)
 install(TARGETS privbox-run privbox-batch privbox-confine
   DESTINATION ${CMAKE_INSTALL_LIBDIR}/privbox)
 install(DIRECTORY docs LICENSES DESTINATION ${CMAKE_INSTALL_DOCDIR})
-install(FILES README.md LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR})
+install(FILES README.md CHANGELOG.md CONTRIBUTING.md LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR})
+include(cmake/man_page.cmake)
 
 install(EXPORT privbox NAMESPACE privbox:: FILE targets.cmake DESTINATION ${package_directory})
 write_basic_package_version_file(privbox-config-version.cmake COMPATIBILITY AnyNewerVersion)

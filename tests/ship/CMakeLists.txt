@@ -32,6 +32,7 @@ ship_test(debugging.user "" env PRIVBOX_MODE=user ${unittest} test_debugging.Ste
 if(PRIVBOX_SERVERS)
   ship_test(operating guest ${PRIVBOX_PYTHON} -B test_operating.py --verbose)
 endif()
+ship_test(pages "" ${unittest} test_pages)
 ship_test(installing guest ${unittest} test_installing)
 if(PRIVBOX_SERVERS)
   ship_test(manual guest ${unittest} test_manual)

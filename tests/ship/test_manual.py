@@ -61,24 +61,5 @@ class Commands(unittest.TestCase):
             output = output[found.end() :]
 
 
-class Pages(unittest.TestCase):
-    def test_every_link_leads_somewhere(self):
-        for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
-            text = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
-            for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", text):
-                with self.subTest(page=page.name, link=f"{name}#{anchor}"):
-                    target = page.parent / name if name else page
-                    self.assertTrue(target.exists())
-                    if anchor:
-                        headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
-                        anchors = [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
-                        self.assertIn(anchor, anchors)
-
-    def test_the_readme_lists_every_page(self):
-        readme = (ROOT / "README.md").read_text()
-        for page in ROOT.glob("docs/**/*.md"):
-            self.assertIn(f"({page.relative_to(ROOT)})", readme)
-
-
 if __name__ == "__main__":
     unittest.main()

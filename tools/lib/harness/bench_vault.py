@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: MIT
 """Compares a privcall with other ways to guard a secret, and counts nginx's handshakes.
 
-docs/vault.md has the method.
+docs/performance.md has the method.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 """Projects the gain of boxing from what a stock kernel and an emulator can measure.
 
 The constants and formulas are those of base/prices.hpp, which privbox-prices answers for.
-docs/performance.md explains them and what they leave out.
+docs/internals/benchmarks.md explains them and what they leave out.
 """
 
 import dataclasses
