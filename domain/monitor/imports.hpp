@@ -4,7 +4,7 @@
 #pragma once
 
 #include "access.hpp"
-#include "symbols.hpp"
+#include "../../base/symbols.hpp"
 
 namespace privbox::monitor {
 

@@ -7,7 +7,7 @@
 
 #include "access.hpp"
 #include "code.hpp"
-#include "symbols.hpp"
+#include "../../base/symbols.hpp"
 
 namespace privbox::monitor {
 

@@ -5,7 +5,7 @@
 
 #include <string_view>
 
-#include "objects.hpp"
+#include "../../base/objects.hpp"
 
 namespace privbox::jit {
 

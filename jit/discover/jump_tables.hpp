@@ -4,7 +4,7 @@
 #pragma once
 
 #include "decode.hpp"
-#include "objects.hpp"
+#include "../../base/objects.hpp"
 
 namespace privbox::jit {
 

@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 #include <sys/shm.h>
 
-#include "objects.hpp"
+#include "../../base/objects.hpp"
 
 namespace privbox::jit {
 

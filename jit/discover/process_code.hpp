@@ -4,7 +4,7 @@
 
 #include "../common/containers.hpp"
 #include "imports.hpp"
-#include "objects.hpp"
+#include "../../base/objects.hpp"
 #include "unloading.hpp"
 
 namespace privbox::jit {

@@ -9,7 +9,7 @@
 #include <string_view>
 
 #include "../../common/containers.hpp"
-#include "../../discover/objects.hpp"
+#include "../../../base/objects.hpp"
 
 namespace privbox::jit {
 

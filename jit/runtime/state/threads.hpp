@@ -11,7 +11,7 @@
 #include "../../common/containers.hpp"
 #include "../../common/context.hpp"
 #include "../../common/verifier.hpp"
-#include "../../discover/objects.hpp"
+#include "../../../base/objects.hpp"
 #include "../auto/ledger.hpp"
 
 namespace privbox::jit {

@@ -8,7 +8,7 @@
 
 #include <string_view>
 
-#include "../base.hpp"
+#include "../domain/base.hpp"
 
 namespace privbox::monitor {
 

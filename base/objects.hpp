@@ -8,8 +8,8 @@
 
 #include <span>
 
-#include "../../base/system.hpp"
-#include "../common/types.hpp"
+#include "system.hpp"
+#include "../jit/common/types.hpp"
 
 namespace privbox::jit {
 
