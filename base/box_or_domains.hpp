@@ -6,7 +6,7 @@
 #include <atomic>
 #include <cstdint>
 
-namespace privbox::jit {
+namespace privbox::base {
 
 // Set by the box's runtime. Ends boxing, or returns why it must not.
 constinit inline std::atomic<const char* (*)()> end_boxing = nullptr;
@@ -33,4 +33,4 @@ inline const char* make_way_for_domains() {
   return why;
 }
 
-}  // namespace privbox::jit
+}  // namespace privbox::base

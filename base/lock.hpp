@@ -33,6 +33,16 @@ class Lock {
   std::atomic<u32> state_ = kFree;
 };
 
+class Locked {
+ public:
+  explicit Locked(Lock& lock) : lock_(lock) { lock_.lock(); }
+  Locked(const Locked&) = delete;
+  ~Locked() { lock_.unlock(); }
+
+ private:
+  Lock& lock_;
+};
+
 class SignalsBlocked {
  public:
   SignalsBlocked() { swap(); }

@@ -43,8 +43,8 @@ class ReportFile {
     flags_ = flags | O_WRONLY | O_CREAT | O_CLOEXEC | O_NOCTTY;
     const int fd = ::open(path, flags_, 0666);
     if (fd < 0) {
-      print(2, "privbox: cannot open %s=%.600s: %s.\n  Name a file that this user can write.\n",
-            variable, path, error_text(errno));
+      complain("cannot open ", variable, "=", Clipped{path, 600}, ": ", error_text(errno),
+               ".\n  Name a file that this user can write.");
       end_process(2);
     }
     if (realpath(path, path_.data()) == nullptr) path_[0] = '\0';
@@ -117,8 +117,9 @@ class ReportFile {
       const i64 result = fd < 0 ? fd : use(static_cast<int>(fd));
       if (is_lost && fd >= 0) system_call(SYS_close, fd);
       if (result < 0 && !has_failed_.exchange(true)) {
-        print(2, "privbox: cannot write %s: %s.\n  %s\n", name_, error_text(result),
-              fd < 0 ? "The program closed it. Name a file that it can open again at its end."
+        complain("cannot write ", name_, ": ", error_text(result), ".\n  ",
+                 fd < 0
+                     ? "The program closed it. Name a file that it can open again at its end."
                      : "It needs a file with room, within `ulimit -f`, or a pipe with a reader.");
       }
       return result;

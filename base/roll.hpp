@@ -24,10 +24,8 @@ class Roll {
     if (!is_open()) return;
     const i64 pid = system_call(SYS_getpid);
     if (noted_.exchange(pid) == pid) return;
-    std::array<char, 24> record;
-    const int length = std::snprintf(record.data(), record.size(), "%c%ld",
-                                     static_cast<char>(RollKind::boxed), pid);
-    file_.append(record.data(), length + 1);
+    const Text<24> record(static_cast<char>(RollKind::boxed), pid);
+    file_.append(record.data(), record.size() + 1);
   }
 
   // `link` is the program's entry in /proc/self/fd.

@@ -17,7 +17,7 @@ inline const char* setting(const char* name) {
 }
 
 [[noreturn]] inline void refuse_setting(const char* name, const char* remedy) {
-  print(2, "privbox: cannot use %s=\"%.200s\".\n  %s\n", name, setting(name), remedy);
+  complain("cannot use ", name, "=\"", Clipped{setting(name), 200}, "\".\n  ", remedy);
   end_process(2);
 }
 
@@ -34,7 +34,7 @@ inline constexpr std::array<const char*, 4> kModeNames = {"off", "user", "kernel
 inline u8 mode_index(const char* value) {
   const auto* found = std::ranges::find(kModeNames, std::string_view(value));
   if (found != kModeNames.end()) return found - kModeNames.begin();
-  print(2, "privbox: unknown PRIVBOX_MODE \"%.200s\".\n  Use auto, kernel, user or off.\n", value);
+  complain("unknown PRIVBOX_MODE \"", Clipped{value, 200}, "\".\n  Use auto, kernel, user or off.");
   end_process(2);
 }
 

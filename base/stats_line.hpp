@@ -32,15 +32,12 @@ class StatsLine {
     if (!is_wanted()) return;
     const BoxFigures boxed = box != nullptr ? box(pid) : BoxFigures{};
     const BatchFigures batched = batch != nullptr ? batch(pid) : BatchFigures{};
-    std::array<char, 320> line;
-    const int length =
-        std::snprintf(line.data(), line.size(),
-                      R"({"mode":"%s","gate_calls":%lu,"side_exits":%lu,"translated_bytes":%lu,)"
-                      R"("startup_us":%lu,"pid":%ld,"batch":"%s","batched_calls":%lu})"
-                      "\n",
-                      boxed.mode, boxed.gate_calls, boxed.side_exits, boxed.translated_bytes,
-                      boxed.startup_us, pid, batched.back_end, batched.calls);
-    file_.append(line.data(), length);
+    const Text<320> line(R"({"mode":")", boxed.mode, R"(","gate_calls":)", boxed.gate_calls,
+                         R"(,"side_exits":)", boxed.side_exits, R"(,"translated_bytes":)",
+                         boxed.translated_bytes, R"(,"startup_us":)", boxed.startup_us,
+                         R"(,"pid":)", pid, R"(,"batch":")", batched.back_end,
+                         R"(","batched_calls":)", batched.calls, "}\n");
+    file_.append(line.data(), line.size());
   }
 
   // The box's runtime writes the line where it is linked, since it also sees _exit.

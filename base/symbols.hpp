@@ -1,16 +1,13 @@
 // SPDX-License-Identifier: MIT
-// The dynamic symbols of one of the host's objects, with their versions. dlvsym would allocate, and
+// The dynamic symbols of a loaded object, with their versions. dlvsym would allocate, and
 // would pass over a definition without a version, which the loader takes.
 #pragma once
 
-#include <dlfcn.h>
-#include <link.h>
-
 #include <string_view>
 
-#include "../domain/base.hpp"
+#include "objects.hpp"
 
-namespace privbox::monitor {
+namespace privbox::base {
 
 class Symbols {
  public:
@@ -23,6 +20,14 @@ class Symbols {
       if (map_.l_addr + imports->r_offset == slot) return imports;
     }
     return nullptr;
+  }
+
+  // The name that import number `index` binds, if that is what fills `slot`.
+  std::string_view import_name(u32 index, u64 slot) const {
+    const auto* imports = table<Elf64_Rela>(DT_JMPREL);
+    const bool fills = index < value(DT_PLTRELSZ) / sizeof *imports &&
+                       map_.l_addr + imports[index].r_offset == slot;
+    return fills ? name(ELF64_R_SYM(imports[index].r_info)) : "";
   }
 
   const char* name(u64 index) const { return text(table<Elf64_Sym>(DT_SYMTAB)[index].st_name); }
@@ -56,6 +61,7 @@ class Symbols {
     u32 index = buckets[hash % hashes[0]];
     if (index < hashes[1]) return nullptr;
     do {
+      if ((chains[index - hashes[1]] | 1) != (hash | 1)) continue;
       const Elf64_Sym* symbol = table<Elf64_Sym>(DT_SYMTAB) + index;
       if (symbol->st_shndx == SHN_UNDEF || wanted != name(index)) continue;
       const bool either_has_none = wanted_version.empty() || version(index).empty();
@@ -69,6 +75,12 @@ class Symbols {
   u64 address(const Elf64_Sym& symbol) const {
     const u64 place = map_.l_addr + symbol.st_value;
     return ELF64_ST_TYPE(symbol.st_info) == STT_GNU_IFUNC ? pointer_to<u64()>(place)() : place;
+  }
+
+  // The default version of an exported function, or 0.
+  u64 function(std::string_view wanted) const {
+    const Elf64_Sym* symbol = find(wanted);
+    return symbol != nullptr ? address(*symbol) : 0;
   }
 
  private:
@@ -103,10 +115,4 @@ class Symbols {
   const link_map& map_;
 };
 
-// Takes no lock. Null if the address is in none of the host's objects.
-inline const link_map* object_at(u64 address) {
-  dl_find_object found{};
-  return _dl_find_object(pointer_to<void>(address), &found) == 0 ? found.dlfo_link_map : nullptr;
-}
-
-}  // namespace privbox::monitor
+}  // namespace privbox::base

@@ -9,23 +9,39 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <cstdarg>
 #include <cstddef>
 #include <cstdint>
-#include <cstdio>
 #include <cstring>
+#include <type_traits>
 
-#include "types.hpp"
+#include "text.hpp"
 
 namespace privbox::base {
 
-// Returns the result, or -errno.
-inline i64 system_call(i64 number, u64 a = 0, u64 b = 0, u64 c = 0, u64 d = 0, u64 e = 0) {
-  asm volatile("mov %4, %%r10; mov %5, %%r8; xor %%r9d, %%r9d; syscall"
+template <class T>
+[[gnu::always_inline]] inline u64 word(T value) {
+  if constexpr (std::is_pointer_v<T> || std::is_null_pointer_v<T>) {
+    return reinterpret_cast<u64>(value);
+  } else {
+    return static_cast<u64>(value);
+  }
+}
+
+inline i64 raw_call(i64 number, u64 a = 0, u64 b = 0, u64 c = 0, u64 d = 0, u64 e = 0, u64 f = 0) {
+  register u64 r10 asm("r10") = d;
+  register u64 r8 asm("r8") = e;
+  register u64 r9 asm("r9") = f;
+  asm volatile("syscall"
                : "+a"(number)
-               : "D"(a), "S"(b), "d"(c), "r"(d), "r"(e)
-               : "rcx", "r8", "r9", "r10", "r11", "cc", "memory");
+               : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9)
+               : "rcx", "r11", "cc", "memory");
   return number;
+}
+
+// Returns the result, or -errno.
+template <class... Arguments>
+[[gnu::always_inline]] inline i64 system_call(i64 number, Arguments... arguments) {
+  return raw_call(number, word(arguments)...);
 }
 
 // Returns the address of fresh zeroed pages, or 0.
@@ -51,14 +67,11 @@ inline i64 write_all(int fd, const void* data, u64 size) {
   return 0;
 }
 
-[[gnu::format(printf, 2, 3)]] inline void print(int fd, const char* format, ...) {
-  std::array<char, 1024> text;
-  va_list arguments;
-  va_start(arguments, format);
-  // NOLINTNEXTLINE(clang-analyzer-valist.Uninitialized)
-  const int length = std::vsnprintf(text.data(), text.size(), format, arguments);
-  va_end(arguments);
-  write_all(fd, text.data(), std::clamp<int>(length, 0, text.size() - 1));
+// One message on stderr, in one write.
+template <u64 kLongest = 1024, class... Parts>
+[[gnu::cold]] void complain(Parts... parts) {
+  const Text<kLongest> message("privbox: ", parts..., '\n');
+  write_all(2, message.data(), message.size());
 }
 
 [[noreturn]] inline void end_process(int status) {
@@ -73,13 +86,11 @@ struct Failure {
   explicit operator bool() const { return code != 0; }
 };
 
-[[gnu::format(printf, 2, 3)]] inline Failure fail(i64 code, const char* format, ...) {
+template <class... Parts>
+[[gnu::cold]] Failure fail(i64 code, Parts... parts) {
   Failure failure{static_cast<int>(code < 0 ? -code : code)};
-  va_list arguments;
-  va_start(arguments, format);
-  // NOLINTNEXTLINE(clang-analyzer-valist.Uninitialized)
-  std::vsnprintf(failure.reason.data(), failure.reason.size(), format, arguments);
-  va_end(arguments);
+  Writer reason(failure.reason.data(), failure.reason.size());
+  (reason << ... << parts);
   return failure;
 }
 

@@ -55,10 +55,10 @@ inline Failure check_filter(Choice choice) {
 
 inline void report_failure(Choice choice, const Failure& failure,
                            const char* program = program_invocation_name) {
-  print(2, "privbox: cannot batch %.300s with PRIVBOX_BATCH=%s: %s.\n  %s\n", program,
-        name_of(choice), failure.reason.data(),
-        choice == Choice::uring ? "PRIVBOX_BATCH=auto uses ordinary calls there."
-                                : "PRIVBOX_BATCH=off runs it unbatched.");
+  complain("cannot batch ", Clipped{program, 300}, " with PRIVBOX_BATCH=", name_of(choice), ": ",
+           failure.reason.data(), ".\n  ",
+           choice == Choice::uring ? "PRIVBOX_BATCH=auto uses ordinary calls there."
+                                   : "PRIVBOX_BATCH=off runs it unbatched.");
 }
 
 inline bool in_ring_0() {

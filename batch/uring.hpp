@@ -85,7 +85,7 @@ class Ring {
       case EACCES:
         return fail(error, "io_uring is turned off, by kernel.io_uring_disabled or by a policy");
       case EINVAL: return fail(error, "this kernel's io_uring is older than that of Linux 6.1");
-      default: return fail(error, "io_uring cannot make a ring: %s", error_text(error));
+      default: return fail(error, "io_uring cannot make a ring: ", error_text(error));
     }
   }
 

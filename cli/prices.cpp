@@ -5,6 +5,7 @@
 
 #include <charconv>
 #include <cmath>
+#include <cstdio>
 #include <optional>
 #include <span>
 #include <vector>
@@ -44,19 +45,19 @@ Projection projection_of(const Numbers& n) {
 bool answer(std::string_view question, const Numbers& n) {
   if (question == "host" && n.empty()) {
     const Host host = kThoroughProbe.measure();
-    print(1, "{\"null_call_ns\":%ld,\"gate_ns\":%ld,\"slow_null_call_ns\":%ld}\n",
-          host.null_call_ns, Prices::on(host).gate_ns, kSlowNullCallNs);
+    std::printf("{\"null_call_ns\":%ld,\"gate_ns\":%ld,\"slow_null_call_ns\":%ld}\n",
+                host.null_call_ns, Prices::on(host).gate_ns, kSlowNullCallNs);
   } else if (question == "gate" && n.size() == 3 && n[1] >= 1) {
     const Host host{std::lround(n[0]), std::lround(n[1]), kernel_uses_safe_ret(),
                     kernel_uses_thunks()};
-    print(1, "%ld\n", Prices::on(host, std::lround(n[2])).gate_ns);
+    std::printf("%ld\n", Prices::on(host, std::lround(n[2])).gate_ns);
   } else if (question == "boxed" && n.size() == 4) {
     const Work boxed = work_at(n, 0).boxed(n[3]);
-    print(1, "[%.17g,%.17g,%.17g]\n", boxed.cpu_ns, boxed.calls, boxed.gate_calls);
+    std::printf("[%.17g,%.17g,%.17g]\n", boxed.cpu_ns, boxed.calls, boxed.gate_calls);
   } else if (question == "time" && n.size() == 6) {
-    print(1, "%.17g\n", projection_of(n).time_ns(work_at(n, 3)));
+    std::printf("%.17g\n", projection_of(n).time_ns(work_at(n, 3)));
   } else if (question == "speedup" && n.size() == 10) {
-    print(1, "%.17g\n", projection_of(n).speedup(work_at(n, 3), work_at(n, 6), n[9]));
+    std::printf("%.17g\n", projection_of(n).speedup(work_at(n, 3), work_at(n, 6), n[9]));
   } else {
     return false;
   }

@@ -2,7 +2,7 @@
 // All that the public header needs of the monitor: what can be asked of it, and how.
 #pragma once
 
-#include "../jit/common/types.hpp"
+#include "../base/types.hpp"
 
 // Unlike the box's services these are not `used`, so a program without domains has no monitor.
 #ifdef PRIVBOX_COMPILED
@@ -13,17 +13,7 @@
 
 namespace privbox::monitor {
 
-using jit::address_of;
-using jit::i32;
-using jit::i64;
-using jit::kPage;
-using jit::peek;
-using jit::pointer_to;
-using jit::round_up;
-using jit::u16;
-using jit::u32;
-using jit::u64;
-using jit::u8;
+using namespace base;
 
 enum class Cause : int {
   unsupported,    // this machine or this process cannot have domains

@@ -52,7 +52,7 @@ PRIVBOX_DOMAIN_SERVICE i64 ask(Op op, const Request& request) {
 PRIVBOX_DOMAIN_SERVICE void abort_with(const Error& error) {
   say(error.what(), ".");
   if (!is_in_domain()) std::abort();
-  sys(SYS_tkill, sys(SYS_gettid), SIGABRT);
+  system_call(SYS_tkill, system_call(SYS_gettid), SIGABRT);
   __builtin_trap();
 }
 

@@ -15,8 +15,8 @@ using namespace batch::core;
 // Whether sockets may still be batched in this process.
 bool is_batching();
 
-// Ends that, with every byte delivered. Says why, once. `reason` may have a %s for `subject`.
-void end_batching(const char* reason, std::string_view subject = {});
+// Ends that, with every byte delivered. Says why, once.
+void end_batching(const char* reason);
 
 // Gives the calling thread its loop, or ends the process if a demanded back end is missing.
 void start_thread();

@@ -75,8 +75,8 @@ Search search_new_code() {
         state.loads = object->dlpi_adds;
         if (state.loads == loads_checked) return 1;
         if (is_trusted(object->dlpi_name) || !makes_system_calls(*object)) return 0;
-        std::snprintf(state.culprit.data(), state.culprit.size(), "%s",
-                      *object->dlpi_name != '\0' ? object->dlpi_name : "it");
+        Writer(state.culprit.data(), state.culprit.size())
+            << (*object->dlpi_name != '\0' ? object->dlpi_name : "it");
         return 1;
       },
       &search);
@@ -85,7 +85,7 @@ Search search_new_code() {
 
 void conclude(const Search& search) {
   if (search.culprit[0] != '\0') {
-    end_batching("%s makes system calls without glibc", search.culprit.data());
+    end_batching(Text<512>(search.culprit.data(), " makes system calls without glibc").data());
   }
   if (loads_checked != search.loads) loads_checked = search.loads;
 }
@@ -119,7 +119,7 @@ void before_lookup(const Call& call) {
   if (std::ranges::find(kWriters, name) == kWriters.end()) return;
   Dl_info caller{};
   if (dladdr(call.caller, &caller) != 0 && is_trusted(caller.dli_fname)) return;
-  end_batching("it looks up glibc's %s by itself", name);
+  end_batching(Text<128>("it looks up glibc's ", name, " by itself").data());
 }
 
 }  // namespace

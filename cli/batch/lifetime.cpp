@@ -12,18 +12,11 @@ constinit Choice requested;
 constinit Relaxed<i64> owner;
 constinit std::atomic<bool> has_ended;
 
-struct Cause {
-  const char* reason;
-  std::array<char, 256> subject;
-};
-
-constinit Cause cause{};
+constinit char cause[512]{};
 
 void say_why() {
-  std::array<char, 512> text;
-  std::snprintf(text.data(), text.size(), cause.reason, cause.subject.data());
-  print(2, "privbox: not batching %s: %s.\n  It runs as it does without --batch.\n",
-        program_invocation_name, text.data());
+  complain("not batching ", program_invocation_name, ": ", cause,
+           ".\n  It runs as it does without --batch.");
 }
 
 void before_fork() {
@@ -64,7 +57,7 @@ void share_all_sockets() {
   deliver_everything();
 }
 
-void end_batching(const char* reason, std::string_view subject) {
+void end_batching(const char* reason) {
   if (!is_batching() || !owns_memory()) return;
   Process::stop();
   share_all_sockets();
@@ -74,9 +67,8 @@ void end_batching(const char* reason, std::string_view subject) {
     if (socket.late_error == 0) forget(socket);
   });
   if (has_ended.exchange(true)) return;
-  cause.reason = reason;
-  subject.copy(cause.subject.data(), cause.subject.size() - 1);
-  // Until the start a sanitizer may be setting itself up, and its snprintf would crash.
+  Writer(cause) << reason;
+  // Before the start, the program has no name yet.
   if (owner != 0) say_why();
 }
 

@@ -66,7 +66,7 @@ void join() {
   pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &state);
   pthread_join(watchdog.thread, nullptr);
   pthread_setcancelstate(state, nullptr);
-  while (system_call(SYS_tgkill, system_call(SYS_getpid), watchdog.id, 0) == 0) pause_for(1);
+  while (system_call(SYS_tgkill, system_call(SYS_getpid), watchdog.id.load(), 0) == 0) pause_for(1);
   watchdog.is_joinable = false;
 }
 

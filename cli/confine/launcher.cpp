@@ -26,10 +26,10 @@ int make_log() {
     refuse(kCannotRun, "cannot confine a program: the limit on file size is below the ",
            static_cast<i64>(kLogSize), " bytes of the log of denials.\n  Raise it with ulimit -f");
   }
-  const Descriptor file(require(sys(SYS_memfd_create, "privbox-log", MFD_ALLOW_SEALING),
+  const Descriptor file(require(system_call(SYS_memfd_create, "privbox-log", MFD_ALLOW_SEALING),
                                 "making the log of denials"));
-  require(sys(SYS_ftruncate, file.get(), kLogSize), "making the log of denials");
-  require(sys(SYS_fcntl, file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL),
+  require(system_call(SYS_ftruncate, file.get(), kLogSize), "making the log of denials");
+  require(system_call(SYS_fcntl, file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL),
           "sealing the log of denials");
   getrlimit(RLIMIT_NOFILE, &limit);
   const rlimit raised{limit.rlim_max, limit.rlim_max};
@@ -81,7 +81,7 @@ void follow_scripts(std::string& path, std::vector<std::string>& arguments) {
     FileStart start(file.get());
     const char* interpreter = "/bin/sh";
     const char* argument = "";
-    if (std::memcmp(start.header().e_ident, ELFMAG, SELFMAG) == 0) return;
+    if (ElfFile(file.get()).is_elf()) return;
     if (!start.read_script_line(interpreter, argument) && scripts != 0) return;
     arguments[0] = std::exchange(path, interpreter);
     if (*argument != '\0') arguments.emplace(arguments.begin(), argument);
@@ -123,7 +123,7 @@ u64 make_domain(const Inherited& inherited, u64 heap_size, char*& heap) {
     texts.append(variable + 1).push_back('\0');
     ++start.variable_count;
   }
-  sys(SYS_getrandom, start.random, sizeof start.random, 0);
+  system_call(SYS_getrandom, start.random, sizeof start.random, 0);
   const u64 id = make_domain(inherited, texts.size(), start.texts);
   texts.copy(start.texts, texts.size());
   Error error;
@@ -155,8 +155,9 @@ u64 make_domain(const Inherited& inherited, u64 heap_size, char*& heap) {
   launcher[1] = state.c_str();
 
   char real[kMaxPath] = "";
-  const i64 log = require(sys(SYS_mmap, 0, kLogSize, kReadWrite, MAP_SHARED, inherited.log, 0),
-                          "mapping the log of denials");
+  const i64 log =
+      require(system_call(SYS_mmap, 0, kLogSize, kReadWrite, MAP_SHARED, inherited.log, 0),
+              "mapping the log of denials");
   const Policy policy{roots, launcher, real, inherited.clock_size,
                       pointer_to<std::atomic<u64>>(log)};
   setenv("PRIVBOX_INTERCEPT", inherited.way, 1);

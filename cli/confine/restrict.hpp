@@ -44,7 +44,7 @@ inline constexpr const char* kSystemRoots[] = {"r/usr",
 template <class... Parts>
 [[noreturn]] void refuse(int status, Parts... parts) {
   say(parts..., ".");
-  for (;;) sys(SYS_exit_group, status);
+  for (;;) system_call(SYS_exit_group, status);
 }
 
 inline constexpr int kUsage = 2;
@@ -96,7 +96,7 @@ inline void check_root(const char* root) {
   };
   for (const char* file : {"/etc/ld.so.cache", "/etc/ld.so.preload", "/proc/self/exe"})
     check_file(file);
-  for_each_object([&](const Object& object) { check_file(object.name); });
+  for_each_object([&](const HostObject& object) { check_file(object.name); });
 }
 
 // As of Linux 6.12, whose headers may not be here.
@@ -117,13 +117,13 @@ struct [[gnu::packed]] Beneath {
 };
 
 inline void allow(int ruleset, const char* path, u64 rights) {
-  const Descriptor file(sys(SYS_open, path, O_PATH | O_CLOEXEC));
+  const Descriptor file(system_call(SYS_open, path, O_PATH | O_CLOEXEC));
   struct stat status {};
   if (file.get() == -ENOENT || file.get() == -ENOTDIR || file.get() == -EACCES) return;
-  require(sys(SYS_fstat, require(file.get(), path), &status), path);
+  require(system_call(SYS_fstat, require(file.get(), path), &status), path);
   if (!S_ISDIR(status.st_mode)) rights &= kExecute | kWriteFile | kReadFile | kTruncate;
   const Beneath rule{rights, file.get()};
-  if (const i64 error = sys(SYS_landlock_add_rule, ruleset, 1, &rule, 0)) {
+  if (const i64 error = system_call(SYS_landlock_add_rule, ruleset, 1, &rule, 0)) {
     refuse(kCannotRun, "cannot allow ", path, ": ", std::strerror(static_cast<int>(-error)));
   }
 }
@@ -131,7 +131,7 @@ inline void allow(int ruleset, const char* path, u64 rights) {
 
 inline void restrict_files(std::span<const char* const> roots) {
   using namespace landlock;
-  const i64 version = sys(SYS_landlock_create_ruleset, 0, 0, 1);
+  const i64 version = system_call(SYS_landlock_create_ruleset, 0, 0, 1);
   if (version == -ENOSYS || version == -EOPNOTSUPP || require(version, "Landlock") < kVersion) {
     refuse(kCannotRun,
            "cannot confine a program: the kernel has no Landlock, or an older one than 6.12's.\n"
@@ -139,7 +139,7 @@ inline void restrict_files(std::span<const char* const> roots) {
   }
   const u64 handled[] = {kAll, 0, kScopes};
   const Descriptor ruleset(
-      require(sys(SYS_landlock_create_ruleset, handled, sizeof handled, 0), "Landlock"));
+      require(system_call(SYS_landlock_create_ruleset, handled, sizeof handled, 0), "Landlock"));
   for (const char* root : roots) {
     allow(ruleset.get(), root + 1,
           root[0] == 'w' ? kAll & ~kMakeDevices & ~kExecute : kReadFile | kReadDirectory);
@@ -147,8 +147,8 @@ inline void restrict_files(std::span<const char* const> roots) {
   // The kernel runs nothing but the launcher.
   allow(ruleset.get(), "/proc/self/exe", kExecute | kReadFile);
   allow(ruleset.get(), inside::kLoader, kExecute | kReadFile);
-  sys(SYS_prctl, PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
-  const i64 result = sys(SYS_landlock_restrict_self, ruleset.get(), 0);
+  system_call(SYS_prctl, PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+  const i64 result = system_call(SYS_landlock_restrict_self, ruleset.get(), 0);
   if (result == -E2BIG)
     refuse(kCannotRun, "cannot confine a program: it is in 16 Landlock sandboxes already");
   require(result, "Landlock");
@@ -160,10 +160,10 @@ inline void drop_capabilities() {
                         1 << CAP_SETGID | 1 << CAP_SETUID | 1 << CAP_NET_BIND_SERVICE;
   __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
   __user_cap_data_struct sets[2] = {};
-  sys(SYS_capget, &header, sets);
+  system_call(SYS_capget, &header, sets);
   sets[0] = {sets[0].effective & kKept, sets[0].permitted & kKept, 0};
   sets[1] = {};
-  require(sys(SYS_capset, &header, sets), "dropping capabilities");
+  require(system_call(SYS_capset, &header, sets), "dropping capabilities");
 }
 
 // Syscall User Dispatch hangs on one byte and ends at exec. Behind it, seccomp refuses for good
@@ -195,7 +195,7 @@ inline void back_with_seccomp() {
   add(BPF_RET, SECCOMP_RET_ALLOW);
   add(BPF_RET, kDeny);
   const sock_fprog program{size, code};
-  const i64 result = sys(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &program);
+  const i64 result = system_call(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &program);
   if (result == -ENOSYS || result == -EINVAL) {
     refuse(kCannotRun, "cannot confine a program: the kernel has no seccomp filters");
   }

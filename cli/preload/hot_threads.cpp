@@ -89,7 +89,7 @@ template <class Name, class... Longs>
 [[gnu::always_inline]] inline long watched(Longs... arguments) {
   if (pace.resting == 0) return timed<Name>(arguments...);
   --pace.resting;
-  void* wrapper = Next<Name>::function.load(std::memory_order_relaxed);
+  void* wrapper = Hidden<Name>::function.load(std::memory_order_relaxed);
   if (wrapper == nullptr) return timed<Name>(arguments...);
   return reinterpret_cast<long (*)(Longs...)>(wrapper)(arguments...);
 }

@@ -2,7 +2,7 @@
 // How a preloaded library reaches the functions that it hides.
 #pragma once
 
-#include <atomic>
+#include "../../base/next.hpp"
 
 namespace privbox::preload {
 
@@ -10,21 +10,15 @@ namespace privbox::preload {
 void* find_next(const char* name);
 
 template <class Name>
-struct Next {
-  static void* get() {
-    (void)&found_at_start;
-    void* known = function.load(std::memory_order_relaxed);
-    // Through a pointer, or the translator would follow it into the loader.
-    void* (*volatile find)() = resolve;
-    return known != nullptr ? known : find();
-  }
-
-  static void* resolve() { return function = find_next(Name::get()); }
+struct Hidden {
+  static void* find() { return find_next(Name::get()); }
+  static std::atomic<void*>& place() { return function; }
 
   constinit static inline std::atomic<void*> function;
-  // Later, dlsym would clear dlerror's message, and may be in a signal handler.
-  static inline const bool found_at_start = resolve() != nullptr;
 };
+
+template <class Name>
+using Next = base::Next<Hidden<Name>>;
 
 }  // namespace privbox::preload
 

@@ -3,14 +3,14 @@
 // vfork, so it allocates nothing and leaves errno alone.
 #pragma once
 
-#include <elf.h>
 #include <fcntl.h>
 #include <sys/stat.h>
 
 #include <optional>
 #include <string_view>
 
-#include "../../base/system.hpp"
+#include "../../base/elf_file.hpp"
+#include "../../base/file_start.hpp"
 
 namespace privbox::preload {
 
@@ -46,11 +46,7 @@ inline bool names_address_sanitizer(std::string_view libraries) {
 }
 
 // A path to what a descriptor names.
-inline std::array<char, 32> link_to(int fd) {
-  std::array<char, 32> link;
-  std::snprintf(link.data(), link.size(), "/proc/self/fd/%d", fd);
-  return link;
-}
+inline base::Text<32> link_to(int fd) { return base::Text<32>("/proc/self/fd/", fd); }
 
 // A file that is missing, unreadable or of no known kind has no obstacle: exec will judge it.
 class ProgramFile {
@@ -60,14 +56,13 @@ class ProgramFile {
     constexpr int kMaxInterpreters = 4;
     open(directory, path);
     for (int depth = 0; depth < kMaxInterpreters; ++depth) {
-      Text line = read_at<Text>(0);
-      if (line[0] != '#' || line[1] != '!') break;
-      line.back() = '\0';
-      char* interpreter = &line[2] + std::strspn(&line[2], " \t");
-      interpreter[std::strcspn(interpreter, " \t\n")] = '\0';
+      base::FileStart start(fd_);
+      const char* interpreter = nullptr;
+      const char* argument = nullptr;
+      if (!start.read_script_line(interpreter, argument)) break;
       open(AT_FDCWD, interpreter);
     }
-    header_ = read_at<Elf64_Ehdr>(0);
+    elf_ = base::ElfFile(fd_);
   }
   ProgramFile(const ProgramFile&) = delete;
   ~ProgramFile() { close(); }
@@ -89,23 +84,21 @@ class ProgramFile {
     if ((mode_ & S_ISUID) != 0) return &kSetuid;
     if ((mode_ & (S_ISGID | S_IXGRP)) == (S_ISGID | S_IXGRP)) return &kSetgid;
     if (!is_elf()) return nullptr;
-    if (header_.e_ident[EI_CLASS] != ELFCLASS64) return &kNarrow;
-    if (header_.e_machine != EM_X86_64) return &kOtherCpu;
-    const auto interpreter = segment([](const Elf64_Phdr& it) { return it.p_type == PT_INTERP; });
+    if (elf_.header().e_ident[EI_CLASS] != ELFCLASS64) return &kNarrow;
+    if (elf_.header().e_machine != EM_X86_64) return &kOtherCpu;
+    const auto interpreter = elf_.segment_of_type(PT_INTERP);
     if (!interpreter) return &kStatic;
-    const ProgramFile loader(text_at(interpreter->p_offset).data());
+    const ProgramFile loader(elf_.name_at(interpreter->p_offset).data());
     if (loader.is_elf() && !loader.has_name("GLIBC_2.35")) return &kOtherLibc;
-    const std::optional<u64> first = dynamic(DT_NEEDED);
-    return first && names_address_sanitizer(text_at(names() + *first).data()) ? &kSanitized
-                                                                              : nullptr;
+    const std::optional<u64> first = elf_.dynamic(DT_NEEDED);
+    return first && names_address_sanitizer(elf_.name_at(names() + *first).data()) ? &kSanitized
+                                                                                   : nullptr;
   }
 
   // Then nothing calls its main through glibc.
   bool has_own_start() const { return is_elf() && !has_name("__libc_start_main"); }
 
  private:
-  using Text = std::array<char, 256>;
-
   // To open a device or a pipe could block, or change something.
   void open(int directory, const char* path) {
     close();
@@ -120,62 +113,18 @@ class ProgramFile {
     if (fd_ >= 0) system_call(SYS_close, fd_);
   }
 
-  bool is_elf() const { return std::memcmp(header_.e_ident, ELFMAG, SELFMAG) == 0; }
-
-  // What the file lacks is zero.
-  template <class Record>
-  Record read_at(u64 offset) const {
-    Record record{};
-    if (fd_ >= 0) system_call(SYS_pread64, fd_, address_of(&record), sizeof record, offset);
-    return record;
-  }
-
-  Text text_at(u64 offset) const {
-    Text text = read_at<Text>(offset);
-    text.back() = '\0';
-    return text;
-  }
-
-  // Records are read a few at a time, since this comes before each exec.
-  template <class Record, class Matches>
-  std::optional<Record> find(u64 offset, u64 count, Matches matches) const {
-    std::array<Record, 512 / sizeof(Record)> some{};
-    for (u64 index = 0; index < std::min<u64>(count, 0xffff); ++index) {
-      if (index % some.size() == 0) some = read_at<decltype(some)>(offset + index * sizeof(Record));
-      if (matches(some[index % some.size()])) return some[index % some.size()];
-    }
-    return std::nullopt;
-  }
-
-  template <class Matches>
-  std::optional<Elf64_Phdr> segment(Matches matches) const {
-    return find<Elf64_Phdr>(header_.e_phoff, header_.e_phnum, matches);
-  }
-
-  std::optional<u64> dynamic(i64 tag) const {
-    const auto table = segment([](const Elf64_Phdr& it) { return it.p_type == PT_DYNAMIC; });
-    if (!table) return std::nullopt;
-    const auto entry = find<Elf64_Dyn>(table->p_offset, table->p_filesz / sizeof(Elf64_Dyn),
-                                       [tag](const Elf64_Dyn& it) { return it.d_tag == tag; });
-    return entry ? std::optional(entry->d_un.d_val) : std::nullopt;
-  }
+  bool is_elf() const { return elf_.is_elf(); }
 
   // Where the file has its dynamic names: those of symbols, versions and libraries.
-  u64 names() const {
-    const u64 address = dynamic(DT_STRTAB).value_or(0);
-    const auto holder = segment([address](const Elf64_Phdr& it) {
-      return it.p_type == PT_LOAD && address - it.p_vaddr < it.p_filesz;
-    });
-    return holder ? holder->p_offset + address - holder->p_vaddr : 0;
-  }
+  u64 names() const { return elf_.offset_of(elf_.dynamic(DT_STRTAB).value_or(0)); }
 
   bool has_name(std::string_view name) const {
     constexpr u64 kMostBytes = 1 << 28;
     const u64 start = names();
-    const u64 size = std::min(dynamic(DT_STRSZ).value_or(0), kMostBytes);
+    const u64 size = std::min(elf_.dynamic(DT_STRSZ).value_or(0), kMostBytes);
     using Piece = std::array<char, 1024>;
     for (u64 done = 0; done < size; done += sizeof(Piece) - name.size()) {
-      const auto piece = read_at<Piece>(start + done);
+      const auto piece = elf_.read<Piece>(start + done);
       const std::string_view text(piece.data(), std::min(sizeof piece, size - done));
       if (text.find(name) != std::string_view::npos) return true;
     }
@@ -184,7 +133,7 @@ class ProgramFile {
 
   i64 fd_ = -1;
   mode_t mode_ = 0;
-  Elf64_Ehdr header_{};
+  base::ElfFile elf_;
 };
 
 }  // namespace privbox::preload

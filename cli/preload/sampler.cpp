@@ -72,9 +72,9 @@ class Line {
  public:
   void begin(const char* wrapper, bool transfer, const Clocks& now) {
     size_ = 0;
-    add("%ld %lu %ld %ld %lu %lu %d %s", interval.thread, interval.calls,
-        now.cpu_ns - interval.start.cpu_ns, now.user_ns - interval.start.user_ns, interval.waits,
-        interval.ready, transfer ? 1 : 0, wrapper);
+    add(interval.thread, " ", interval.calls, " ", now.cpu_ns - interval.start.cpu_ns, " ",
+        now.user_ns - interval.start.user_ns, " ", interval.waits, " ", interval.ready, " ",
+        transfer ? 1 : 0, " ", wrapper);
   }
 
   // False if there is no room for more.
@@ -87,10 +87,10 @@ class Line {
     if (size_ + 2 * path.size() + 32 > text_.size()) return false;
     add(path.empty() ? " -" : " ");
     for (const unsigned char letter : path) {
-      text_[size_++] = "0123456789abcdef"[letter >> 4];
-      text_[size_++] = "0123456789abcdef"[letter & 15];
+      text_[size_++] = base::kHexDigits[letter >> 4];
+      text_[size_++] = base::kHexDigits[letter & 15];
     }
-    add(" %lx", pc - object.l_addr);
+    add(" ", base::BareHex{pc - object.l_addr});
     return true;
   }
 
@@ -102,11 +102,10 @@ class Line {
   std::array<char, PATH_MAX> program{};
 
  private:
-  [[gnu::format(printf, 2, 3)]] void add(const char* format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    size_ += std::vsnprintf(&text_[size_], text_.size() - size_, format, arguments);
-    va_end(arguments);
+  template <class... Parts>
+  void add(Parts... parts) {
+    base::Writer writer(&text_[size_], text_.size() - size_);
+    size_ += (writer << ... << parts).size();
   }
 
   std::array<char, 1 << 16> text_{};

@@ -35,25 +35,27 @@ inline i64 map_segment(int file, const Elf64_Phdr& segment, u64 base) {
                          ((segment.p_flags & PF_X) != 0 ? PROT_EXEC : 0);
   i64 result = 0;
   if (mapped_end > start) {
-    result = sys(SYS_mmap, start, mapped_end - start, protection, MAP_PRIVATE | MAP_FIXED, file,
-                 page_of(segment.p_offset));
+    result = system_call(SYS_mmap, start, mapped_end - start, protection, MAP_PRIVATE | MAP_FIXED,
+                         file, page_of(segment.p_offset));
   }
   if (result < 0 || segment.p_memsz == segment.p_filesz) return result;
   for (u64 at = file_end; at < mapped_end && (protection & PROT_WRITE) != 0; ++at) {
     *pointer_to<volatile u8>(at) = 0;
   }
   if (end == mapped_end) return 0;
-  return sys(SYS_mmap, mapped_end, end - mapped_end, protection, kAnonymous | MAP_FIXED, -1, 0);
+  return system_call(SYS_mmap, mapped_end, end - mapped_end, protection, kAnonymous | MAP_FIXED, -1,
+                     0);
 }
 
 inline i64 map_file(int file, Elf& elf) {
   Elf64_Ehdr header;
   Elf64_Phdr segments[kMaxHeaders];
-  if (sys(SYS_pread64, file, &header, sizeof header, 0) != sizeof header || !is_runnable(header)) {
+  if (system_call(SYS_pread64, file, &header, sizeof header, 0) != sizeof header ||
+      !is_runnable(header)) {
     return -ENOEXEC;
   }
   const i64 size = header.e_phnum * static_cast<i64>(sizeof(Elf64_Phdr));
-  if (sys(SYS_pread64, file, segments, size, header.e_phoff) != size) return -ENOEXEC;
+  if (system_call(SYS_pread64, file, segments, size, header.e_phoff) != size) return -ENOEXEC;
   u64 low = ~u64{0};
   u64 high = 0;
   for (u64 index = 0; index < header.e_phnum; ++index) {
@@ -78,7 +80,7 @@ inline i64 map_file(int file, Elf& elf) {
     if (segment.p_type == PT_PHDR) elf.headers = elf.base + segment.p_vaddr;
     if (segment.p_type == PT_INTERP) {
       if (segment.p_filesz >= sizeof elf.interpreter) return -ENOEXEC;
-      result = sys(SYS_pread64, file, elf.interpreter, segment.p_filesz, segment.p_offset);
+      result = system_call(SYS_pread64, file, elf.interpreter, segment.p_filesz, segment.p_offset);
       elf.interpreter[segment.p_filesz] = '\0';
     }
     if (result < 0) return result;
@@ -88,10 +90,10 @@ inline i64 map_file(int file, Elf& elf) {
 
 // Returns 0, or -errno.
 inline i64 map_elf(const char* path, Elf& elf) {
-  const i64 file = sys(SYS_open, path, O_RDONLY | O_CLOEXEC);
+  const i64 file = system_call(SYS_open, path, O_RDONLY | O_CLOEXEC);
   if (file < 0) return file;
   const i64 result = map_file(static_cast<int>(file), elf);
-  sys(SYS_close, file);
+  system_call(SYS_close, file);
   return result;
 }
 

@@ -95,7 +95,8 @@ inline i64 boot(Home& home, const Machine& machine) {
   if (home.first_thread != 0) return 0;
   Elf loader;
   if (const i64 error = map_elf(kLoader, loader)) return error;
-  const i64 memory = sys(SYS_mmap, 0, kStackSize + 2 * kPage, kReadWrite, kAnonymous, -1, 0);
+  const i64 memory =
+      system_call(SYS_mmap, 0, kStackSize + 2 * kPage, kReadWrite, kAnonymous, -1, 0);
   if (memory < 0) return memory;
   auto* program = pointer_to<Program>(memory + kStackSize + kPage);
   program->describe(home);

@@ -19,7 +19,7 @@ inline constexpr u64 kTraps = signal_bit(SIGSEGV) | signal_bit(SIGBUS) | signal_
 inline void set_real_mask(Thread& thread, u64 mask) {
   if (thread.real_mask == mask && mask != kUnknownMask) return;
   thread.real_mask = mask;
-  sys(SYS_rt_sigprocmask, SIG_SETMASK, &mask, 0, sizeof mask);
+  system_call(SYS_rt_sigprocmask, SIG_SETMASK, &mask, 0, sizeof mask);
 }
 
 // A key is reused only when no View has it, so publish first and then look again.
@@ -203,13 +203,13 @@ class Raised {
  public:
   Raised() {
     const u64 all = ~u64{0};
-    sys(SYS_rt_sigprocmask, SIG_SETMASK, &all, &mask_, sizeof all);
+    system_call(SYS_rt_sigprocmask, SIG_SETMASK, &all, &mask_, sizeof all);
     set_rights(0);
   }
   Raised(const Raised&) = delete;
   ~Raised() {
     set_rights(anchor.host_rights);
-    sys(SYS_rt_sigprocmask, SIG_SETMASK, &mask_, 0, sizeof mask_);
+    system_call(SYS_rt_sigprocmask, SIG_SETMASK, &mask_, 0, sizeof mask_);
   }
 
  private:

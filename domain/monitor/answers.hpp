@@ -85,7 +85,8 @@ inline i64 give_descriptor(const Domain& parent, const Request& asked, Error& er
   const Locked locked(big_lock());
   const Domain* child = find_child(parent, asked.domain);
   if (child == nullptr) return fail(error, Cause::invalid, "only a domain's maker can give it one");
-  Descriptor copy(pins.add(descriptor) ? sys(SYS_fcntl, descriptor, F_DUPFD_CLOEXEC, 3) : -EBADF);
+  Descriptor copy(pins.add(descriptor) ? system_call(SYS_fcntl, descriptor, F_DUPFD_CLOEXEC, 3)
+                                       : -EBADF);
   if (copy.get() >= 0 && is_kernel_window(copy.get())) copy.reset(-EACCES);
   const i64 given = descriptors::adopt(*child, copy.release());
   if (given >= 0) return given;

@@ -18,13 +18,13 @@ class NewCode {
     guard_ = size <= kLargest ? reserve(size + 2 * kPage) : 0;
     if (guard_ == 0 || !tag(guard_ + kPage, size, kReadWrite, 0)) return;
     copy_ = guard_ + kPage;
-    sys(SYS_madvise, copy_, size, MADV_POPULATE_WRITE);
+    system_call(SYS_madvise, copy_, size, MADV_POPULATE_WRITE);
   }
   NewCode(const NewCode&) = delete;
   ~NewCode() {
     if (guard_ == 0) return;
-    sys(SYS_munmap, guard_, installed_ ? kPage : size_ + 2 * kPage);
-    if (installed_) sys(SYS_munmap, copy_ + size_, kPage);
+    system_call(SYS_munmap, guard_, installed_ ? kPage : size_ + 2 * kPage);
+    if (installed_) system_call(SYS_munmap, copy_ + size_, kPage);
   }
 
   u8* bytes() const { return pointer_to<u8>(copy_); }
@@ -38,7 +38,8 @@ class NewCode {
     file_ = descriptor;
     offset_ = offset;
     for (u64 done = 0; descriptor >= 0 && done < size_;) {
-      const i64 count = sys(SYS_pread64, descriptor, copy_ + done, size_ - done, offset + done);
+      const i64 count =
+          system_call(SYS_pread64, descriptor, copy_ + done, size_ - done, offset + done);
       if (count == 0) break;
       if (count < 0 && count != -EINTR) return count;
       done += std::max<i64>(count, 0);
@@ -52,7 +53,8 @@ class NewCode {
   i64 install() {
     if (PRIVBOX_DOMAIN_PROTECTS(scan) && !clean()) return -EACCES;
     if (!stubs_.seal() || !tag(copy_, size_, PROT_READ | PROT_EXEC, key_)) return -ENOMEM;
-    const i64 moved = sys(SYS_mremap, copy_, size_, size_, MREMAP_MAYMOVE | MREMAP_FIXED, address_);
+    const i64 moved =
+        system_call(SYS_mremap, copy_, size_, size_, MREMAP_MAYMOVE | MREMAP_FIXED, address_);
     if (moved < 0) give_up("the kernel failed to replace a mapping");
     installed_ = true;
     return 0;

@@ -31,7 +31,7 @@ inline int take_key(Error& error) {
       if ((rights & no_access(key)) == 0) usable &= ~(1U << key);
     }
   });
-  const i64 key = usable != 0 ? __builtin_ctz(usable) : sys(SYS_pkey_alloc, 0, 0);
+  const i64 key = usable != 0 ? __builtin_ctz(usable) : system_call(SYS_pkey_alloc, 0, 0);
   if (key < 0) {
     return static_cast<int>(fail(error, Cause::out_of_keys,
                                  "no protection key is left: a process has 12 for its domains and "
@@ -151,7 +151,7 @@ inline i64 create_domain(Domain& parent, const Options& options, Error& error) {
   facts->heap_size = heap_size;
   facts->tls_image = the().tls_image;
   facts->tls_size = the().tls_size;
-  sys(SYS_getrandom, facts->random, sizeof facts->random, 0);
+  system_call(SYS_getrandom, facts->random, sizeof facts->random, 0);
   domain.canary = facts->random[0] & ~u64{0xff};
   domain.id = make_id(key);
   update_rights();
@@ -198,7 +198,7 @@ inline u32 end_family(Domain& domain, u64 id) {
 inline void doze(Thread& thread) {
   const timespec moment{0, 200000};
   intercept(thread);
-  sys(SYS_nanosleep, &moment, 0);
+  system_call(SYS_nanosleep, &moment, 0);
 }
 
 // Returns when every thread that runs in the domain has its new rights and filters.
@@ -222,7 +222,7 @@ inline void end_domain(Domain& domain, u64 id) { end_family(domain, id); }
 // Needs the lock. What the owner has left on its way would end the host.
 inline void give_signal_to_host(int number) {
   const itimerval never{};
-  if (number == SIGALRM) sys(SYS_setitimer, ITIMER_REAL, &never, 0);
+  if (number == SIGALRM) system_call(SYS_setitimer, ITIMER_REAL, &never, 0);
   the().signal_owner[number] = 0;
   if (number != SIGCHLD) tell_kernel(number, {kIgnore});
   tell_kernel(number, the().host().actions[number]);

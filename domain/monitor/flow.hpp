@@ -89,7 +89,7 @@ void follow_flow(const Code& code, Span within, u64 entry, Visit visit) {
     if (instruction.meta.category != ZYDIS_CATEGORY_CALL) add(instruction.branch_target());
     if (instruction.falls_through()) add(instruction.span.end);
   }
-  sys(SYS_munmap, scratch, scratch_size);
+  system_call(SYS_munmap, scratch, scratch_size);
 }
 
 }  // namespace privbox::monitor

@@ -18,7 +18,7 @@ namespace privbox::monitor {
 inline bool read_memory(void* to, u64 from, u64 size) {
   const iovec local{to, size};
   const iovec remote{pointer_to<void>(from), size};
-  return sys(SYS_process_vm_readv, sys(SYS_gettid), &local, 1, &remote, 1, 0) ==
+  return system_call(SYS_process_vm_readv, system_call(SYS_gettid), &local, 1, &remote, 1, 0) ==
          static_cast<i64>(size);
 }
 
@@ -88,7 +88,7 @@ class Functions {
  private:
   template <class T>
   bool read_file(u64 offset, T& value) const {
-    return sys(SYS_pread64, file_, &value, sizeof value, offset) == sizeof value;
+    return system_call(SYS_pread64, file_, &value, sizeof value, offset) == sizeof value;
   }
 
   // From the unwind tables.
@@ -106,7 +106,7 @@ class Functions {
       Elf64_Shdr section{};
       char text[32] = {};
       if (!read_file(header.e_shoff + number * sizeof section, section)) return;
-      sys(SYS_pread64, file_, text, sizeof text - 1, names.sh_offset + section.sh_name);
+      system_call(SYS_pread64, file_, text, sizeof text - 1, names.sh_offset + section.sh_name);
       const std::string_view name = text;
       if (name.ends_with(".gopclntab")) go_table_ = section.sh_offset;
       if (name == ".text") text_ = section.sh_addr;

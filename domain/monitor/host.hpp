@@ -21,8 +21,8 @@ constinit inline pthread_key_t thread_key{};
 inline void leave_restartable_sequences() {
   if (__rseq_size == 0) return;
   const u64 area = address_of(__builtin_thread_pointer()) + __rseq_offset;
-  if (sys(SYS_rseq, area, 32, RSEQ_FLAG_UNREGISTER, RSEQ_SIG) == 0) return;
-  sys(SYS_rseq, area, __rseq_size, RSEQ_FLAG_UNREGISTER, RSEQ_SIG);
+  if (system_call(SYS_rseq, area, 32, RSEQ_FLAG_UNREGISTER, RSEQ_SIG) == 0) return;
+  system_call(SYS_rseq, area, __rseq_size, RSEQ_FLAG_UNREGISTER, RSEQ_SIG);
 }
 
 inline i64 admit_thread(Error& error) {
@@ -43,7 +43,7 @@ inline i64 admit_thread(Error& error) {
   }
   own_stack.ss_flags = 0;
   leave_restartable_sequences();
-  thread->tid = static_cast<i32>(sys(SYS_gettid));
+  thread->tid = static_cast<i32>(system_call(SYS_gettid));
   thread->base.domain = &the().host();
   constexpr u64 kSavedRegisters = 6;
   thread->monitor_sp = thread->slot() + kSlotStackTop - 8 * (kSavedRegisters + 1);
@@ -57,7 +57,7 @@ inline void release_thread(void*) {
   Thread* thread = std::exchange(host_thread, nullptr);
   if (thread == nullptr) return;
   const stack_t own_stack = described(thread->alternate[0], 0);
-  sys(SYS_sigaltstack, &own_stack, 0);
+  system_call(SYS_sigaltstack, &own_stack, 0);
   stop_intercepting();
   thread->tid = 0;
 }
@@ -67,7 +67,7 @@ inline void release_thread(void*) {
 
 inline void before_fork() {
   const u64 all = ~u64{0};
-  sys(SYS_rt_sigprocmask, SIG_SETMASK, &all, &mask_at_fork, sizeof all);
+  system_call(SYS_rt_sigprocmask, SIG_SETMASK, &all, &mask_at_fork, sizeof all);
   set_rights(0);
   big_lock().lock();
   set_rights(anchor.host_rights);
@@ -81,7 +81,7 @@ inline void after_fork() {
     descriptors::forget_users();
   }
   set_rights(anchor.host_rights);
-  sys(SYS_rt_sigprocmask, SIG_SETMASK, &mask_at_fork, 0, sizeof mask_at_fork);
+  system_call(SYS_rt_sigprocmask, SIG_SETMASK, &mask_at_fork, 0, sizeof mask_at_fork);
 }
 
 // What the host maps later is under key 0, and domains cannot read it.
@@ -95,7 +95,8 @@ inline i64 host_code(const CallPacket& call) {
     if (!is_page_range(arguments[0], size)) return -EINVAL;
     if (size == 0) return 0;
     const i64 result = load_code(arguments[0], size, 0, kInPlace, 0);
-    if (result != -ENOMEM || sys(SYS_mprotect, arguments[0], size, PROT_READ) != 0) return result;
+    if (result != -ENOMEM || system_call(SYS_mprotect, arguments[0], size, PROT_READ) != 0)
+      return result;
     return load_code(arguments[0], size, 0, kInPlace, 0);
   }
   const int descriptor = (arguments[3] & MAP_ANONYMOUS) != 0 ? -1 : static_cast<int>(arguments[4]);
@@ -103,19 +104,19 @@ inline i64 host_code(const CallPacket& call) {
   if (descriptor >= 0) {
     struct stat status {};
     if (const i64 error = check_code_file(descriptor, arguments[5])) return error;
-    sys(SYS_fstat, descriptor, &status);
+    system_call(SYS_fstat, descriptor, &status);
     if (!note_mapped_file({status.st_dev, status.st_ino})) return -ENOMEM;
   }
   const i64 mapped =
-      sys(SYS_mmap, arguments[0], size, PROT_READ, arguments[3], descriptor, arguments[5]);
+      system_call(SYS_mmap, arguments[0], size, PROT_READ, arguments[3], descriptor, arguments[5]);
   if (mapped < 0) return mapped;
   const i64 result = load_code(mapped, size, 0, descriptor, arguments[5]);
-  if (result != 0 && (arguments[3] & MAP_FIXED) == 0) sys(SYS_munmap, mapped, size);
+  if (result != 0 && (arguments[3] & MAP_FIXED) == 0) system_call(SYS_munmap, mapped, size);
   return result != 0 ? result : mapped;
 }
 
 inline i64 host_signal_stack(const stack_t* wanted, stack_t* old) {
-  if (host_thread == nullptr) return sys(SYS_sigaltstack, wanted, old);
+  if (host_thread == nullptr) return system_call(SYS_sigaltstack, wanted, old);
   stack_t& own = host_thread->alternate[0];
   const stack_t before = described(own, address_of(&wanted));
   const i64 result = wanted != nullptr ? set_alternate(own, *wanted, address_of(&wanted)) : 0;
@@ -128,7 +129,7 @@ inline i64 host_signal_stack(const stack_t* wanted, stack_t* old) {
 // It has handlers and descriptors of its own, and is about to exec.
 inline bool is_hosts_vfork() {
   const i64 pid = the().own->pid;
-  return pid != 0 && pid != sys(SYS_getpid);
+  return pid != 0 && pid != system_call(SYS_getpid);
 }
 
 inline constexpr i64 kLetThrough = kRestart;  // as host_hook knows it
@@ -148,10 +149,10 @@ inline i64 host_close(const CallPacket& call) {
   u32 from = first;
   for (u32 number = first; number <= std::min(last, descriptors::highest().load()); ++number) {
     if (descriptors::take_back(number)) continue;
-    if (from < number) sys(SYS_close_range, from, number - 1, call.arguments[2]);
+    if (from < number) system_call(SYS_close_range, from, number - 1, call.arguments[2]);
     from = number + 1;
   }
-  return from <= last ? sys(SYS_close_range, from, last, call.arguments[2]) : 0;
+  return from <= last ? system_call(SYS_close_range, from, last, call.arguments[2]) : 0;
 }
 
 constexpr bool takes_protection(i64 number) {
@@ -219,7 +220,7 @@ inline void on_foreign_signal(int number, siginfo_t* info, ucontext_t* frame) {
   set_rights(anchor.host_rights);
   if (action.handler > kIgnore) {
     const u64 mask = handler_mask(mask_of(*frame), action, number);
-    sys(SYS_rt_sigprocmask, SIG_SETMASK, &mask, 0, sizeof mask);
+    system_call(SYS_rt_sigprocmask, SIG_SETMASK, &mask, 0, sizeof mask);
     pointer_to<void(int, siginfo_t*, void*)>(action.handler)(number, info, frame);
   }
   // The return would otherwise put back the signal stack of before the thread had a slot.

@@ -15,7 +15,7 @@ inline bool is_kick(const siginfo_t& info) {
 }
 
 inline i64 send_to_thread(i64 tid, const siginfo_t& info) {
-  return sys(SYS_rt_tgsigqueueinfo, sys(SYS_getpid), tid, info.si_signo, &info);
+  return system_call(SYS_rt_tgsigqueueinfo, system_call(SYS_getpid), tid, info.si_signo, &info);
 }
 
 inline i64 kick(i64 tid, int number = kKickSignal) {

@@ -69,7 +69,7 @@ inline bool is_box_thunk(const Code& code, u64 address) {
 
 // Where the instruction starts that holds `address`, or 0 if that may be data.
 inline u64 locate_instruction(const Code& code, const Functions& functions, u64 address) {
-  const auto in_box = jit::box_instruction_before.load();
+  const auto in_box = box_instruction_before.load();
   if (const u64 known = in_box != nullptr ? in_box(address) : 0) {
     Instruction instruction;
     return instruction.sweep(code, known, address) ? instruction.span.start : 0;

@@ -36,7 +36,7 @@ inline Event resume(Thread& thread, Frame& frame) {
 // The host changes its mask without telling.
 inline void learn_mask(Thread& thread) {
   u64 mask = 0;
-  sys(SYS_rt_sigprocmask, SIG_UNBLOCK, &kTraps, &mask, sizeof mask);
+  system_call(SYS_rt_sigprocmask, SIG_UNBLOCK, &kTraps, &mask, sizeof mask);
   thread.real_mask = mask & ~kTraps;
   if (thread.pending != 0) {
     mask = (mask & kTraps) | (thread.mask_before & ~kTraps);

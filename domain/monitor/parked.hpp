@@ -48,10 +48,10 @@ inline void discard_parked(const Thread& caller, Domain& domain, int number) {
 inline void return_parked_to_kernel(Thread& thread, Domain& domain) {
   const u64 blocked = thread.mask & kTraps;
   if (blocked == 0) return;
-  sys(SYS_rt_sigprocmask, SIG_BLOCK, &blocked, 0, sizeof blocked);
+  system_call(SYS_rt_sigprocmask, SIG_BLOCK, &blocked, 0, sizeof blocked);
   thread.real_mask = kUnknownMask;
   for (siginfo_t info; take_waiting(thread, domain, blocked, info);) {
-    send_to_thread(sys(SYS_gettid), info);
+    send_to_thread(system_call(SYS_gettid), info);
   }
 }
 

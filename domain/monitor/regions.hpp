@@ -73,7 +73,7 @@ inline u64 map_fixed(int key, u64 size, u64 guard = 0) {
   if (start == 0) return 0;
   the().next_fixed = (the().next_fixed + guard + size) % (u64{1} << 46);
   if (!tag(start + guard, size, kReadWrite, key)) {
-    sys(SYS_munmap, start, guard + size);
+    system_call(SYS_munmap, start, guard + size);
     return 0;
   }
   record({start, start + guard + size, key, Region::fixed});
@@ -83,7 +83,8 @@ inline u64 map_fixed(int key, u64 size, u64 guard = 0) {
 inline void unmap_all(int key) {
   const Region* last = std::remove_if(the().regions, end(), [key](const Region& region) {
     if (region.key != key) return false;
-    if (sys(SYS_munmap, region.start, region.end - region.start) != 0) the().lost_keys |= 1U << key;
+    if (system_call(SYS_munmap, region.start, region.end - region.start) != 0)
+      the().lost_keys |= 1U << key;
     return true;
   });
   the().region_count = last - the().regions;

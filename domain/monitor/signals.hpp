@@ -48,9 +48,9 @@ inline bool is_trap(const siginfo_t& info) {
 [[noreturn]] inline void die_by(int number) {
   const Action standard;
   const u64 bit = signal_bit(number);
-  sys(SYS_rt_sigaction, number, &standard, 0, sizeof bit);
-  sys(SYS_rt_sigprocmask, SIG_UNBLOCK, &bit, 0, sizeof bit);
-  sys(SYS_tkill, sys(SYS_gettid), number);
+  system_call(SYS_rt_sigaction, number, &standard, 0, sizeof bit);
+  system_call(SYS_rt_sigprocmask, SIG_UNBLOCK, &bit, 0, sizeof bit);
+  system_call(SYS_tkill, system_call(SYS_gettid), number);
   give_up("a fatal signal did not end the process");
 }
 
@@ -74,7 +74,7 @@ inline i64 tell_kernel(int number, const Action& action) {
     real = {address_of(label::signal_entry), real.flags | SA_SIGINFO | SA_ONSTACK | kHasRestorer,
             anchor.restorer, ~u64{0}};
   }
-  return sys(SYS_rt_sigaction, number, &real, 0, sizeof real.mask);
+  return system_call(SYS_rt_sigaction, number, &real, 0, sizeof real.mask);
 }
 
 // A signal has one owner, whose ancestors can take it away. Each domain handles its own faults.
@@ -119,7 +119,7 @@ inline u64 handler_mask(u64 mask, const Action& action, int number) {
 inline void act_by_default(const Action& action, const siginfo_t& info) {
   if (action.handler == kIgnore && !is_trap(info)) return;
   if (is_trap_signal(info.si_signo) || info.si_signo == SIGPIPE) die_by(info.si_signo);
-  send_to_thread(sys(SYS_gettid), info);
+  send_to_thread(system_call(SYS_gettid), info);
 }
 
 inline void put_rights(u8* vectors, u32 rights) {
@@ -143,7 +143,7 @@ inline void reset_vectors(Context& context) {
 inline void hold(Thread& thread, const siginfo_t& info, u64 mask) {
   if (thread.pending != 0) {
     // The first is delivered with this one blocked. A trap's number cannot be blocked.
-    if (!is_trap_signal(info.si_signo)) send_to_thread(sys(SYS_gettid), info);
+    if (!is_trap_signal(info.si_signo)) send_to_thread(system_call(SYS_gettid), info);
     if (is_trap_signal(info.si_signo) && the().policy != nullptr && !is_kick(info))
       thread.parked.add(info);
     return;

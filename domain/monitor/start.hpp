@@ -26,7 +26,7 @@ inline bool has_protection_keys() {
 
 inline bool is_kernel_recent() {
   utsname names{};
-  sys(SYS_uname, &names);
+  system_call(SYS_uname, &names);
   char* rest = nullptr;
   const long version = std::strtol(names.release, &rest, 10);
   return version > 6 || (version == 6 && std::strtol(rest + 1, nullptr, 10) >= 12);
@@ -38,7 +38,7 @@ inline i64 check_32_bit_calls(Error& error) {
 
   const u64 all = ~u64{0};
   u64 mask = 0;
-  sys(SYS_rt_sigprocmask, SIG_SETMASK, &all, &mask, sizeof all);
+  system_call(SYS_rt_sigprocmask, SIG_SETMASK, &all, &mask, sizeof all);
   i64 result = SYS_clone;
   i32 answer = 0;
   asm volatile(
@@ -48,8 +48,8 @@ inline i64 check_32_bit_calls(Error& error) {
       : "+a"(result), "+m"(answer)
       : "D"(CLONE_VM | CLONE_VFORK), "i"(kGetpid), "S"(0)
       : "rcx", "r11", "cc", "memory");
-  if (result > 0) sys(SYS_wait4, result, 0, __WCLONE, 0);
-  sys(SYS_rt_sigprocmask, SIG_SETMASK, &mask, 0, sizeof mask);
+  if (result > 0) system_call(SYS_wait4, result, 0, __WCLONE, 0);
+  system_call(SYS_rt_sigprocmask, SIG_SETMASK, &mask, 0, sizeof mask);
   if (answer > 0) return 0;
   if (result < 0) {
     return fail(error,
@@ -68,13 +68,13 @@ inline i64 choose_interception(Error& error) {
   if (wanted != "auto" && wanted != "delegate" && wanted != "dispatch") {
     return fail(error, Cause::invalid, "PRIVBOX_INTERCEPT must be auto, delegate or dispatch");
   }
-  if (wanted != "dispatch" && sys(SYS_prctl, PR_PRIVBOX_DELEGATE, 0, 0, 0, 0) == 0) {
+  if (wanted != "dispatch" && system_call(SYS_prctl, PR_PRIVBOX_DELEGATE, 0, 0, 0, 0) == 0) {
     return static_cast<i64>(Interception::delegate);
   }
   if (wanted == "delegate") {
     return unsupported(error, "the running kernel has no delegate. Unset PRIVBOX_INTERCEPT");
   }
-  if (sys(SYS_prctl, PR_SET_SYSCALL_USER_DISPATCH, PR_SYS_DISPATCH_OFF, 0, 0, 0) != 0) {
+  if (system_call(SYS_prctl, PR_SET_SYSCALL_USER_DISPATCH, PR_SYS_DISPATCH_OFF, 0, 0, 0) != 0) {
     return unsupported(error, "the kernel has neither the delegate nor Syscall User Dispatch");
   }
   return static_cast<i64>(Interception::dispatch);
@@ -101,9 +101,9 @@ inline i64 check_process(Error& error) {
   u64 shadow_stack = 0;
   asm volatile("rdsspq %0" : "+r"(shadow_stack));
   u64 state = 0;
-  sys(SYS_arch_prctl, kGetPermittedState, &state);
+  system_call(SYS_arch_prctl, kGetPermittedState, &state);
   Action action;
-  sys(SYS_rt_sigaction, SIGSYS, 0, &action, sizeof action.mask);
+  system_call(SYS_rt_sigaction, SIGSYS, 0, &action, sizeof action.mask);
   u64 mark = 0;
   if (action.handler > kPage) read_memory(&mark, action.handler - sizeof mark, sizeof mark);
   if (mark == kMagic) return unsupported(error, "another copy of Privbox runs the domains here");
@@ -114,7 +114,7 @@ inline i64 check_process(Error& error) {
   if (shadow_stack != 0 || (state & kTiles) != 0) {
     return unsupported(error, "domains cannot be used together with a shadow stack or AMX");
   }
-  if ((sys(SYS_personality, 0xffffffff) & READ_IMPLIES_EXEC) != 0) {
+  if ((system_call(SYS_personality, 0xffffffff) & READ_IMPLIES_EXEC) != 0) {
     return unsupported(error, "this process makes all readable memory executable");
   }
   if (!read_memory(&mark, address_of(&state), sizeof mark)) {
@@ -127,9 +127,9 @@ inline i64 check_process(Error& error) {
 inline i64 make_state(Error& error) {
   int keys[3];
   for (int index = 0; index < 3; ++index) {
-    keys[index] = static_cast<int>(sys(SYS_pkey_alloc, 0, 0));
+    keys[index] = static_cast<int>(system_call(SYS_pkey_alloc, 0, 0));
     if (keys[index] >= 0) continue;
-    while (index != 0) sys(SYS_pkey_free, keys[--index]);
+    while (index != 0) system_call(SYS_pkey_free, keys[--index]);
     return fail(error, Cause::out_of_keys, "the monitor needs three protection keys");
   }
   constexpr u64 kSeats = round_up(sizeof(Monitor), kPage);
@@ -148,11 +148,11 @@ inline i64 make_state(Error& error) {
   if (reserved == 0 || views == 0 || tails == 0 || low_page == 0 ||
       !tag(state, kStateSize, kReadWrite, keys[0]) ||
       !tag(state + kDescriptors, kOwn - kDescriptors, kReadWrite, 0) ||
-      sys(SYS_madvise, state + kOwn, kPage, MADV_WIPEONFORK) != 0 ||
-      sys(SYS_getrandom, &secret, sizeof secret, 0) != sizeof secret) {
+      system_call(SYS_madvise, state + kOwn, kPage, MADV_WIPEONFORK) != 0 ||
+      system_call(SYS_getrandom, &secret, sizeof secret, 0) != sizeof secret) {
     return fail(error, Cause::out_of_memory, "the monitor needs 8 GiB of address space");
   }
-  sys(SYS_madvise, arena, kArenaSize + kStateSize, MADV_NOHUGEPAGE);
+  system_call(SYS_madvise, arena, kArenaSize + kStateSize, MADV_NOHUGEPAGE);
   anchor.arena = arena;
   anchor.views = pointer_to<View>(views);
   anchor.monitor = pointer_to<Monitor>(state);
@@ -172,14 +172,14 @@ inline i64 make_state(Error& error) {
   monitor.pkru_offset = registers[1];
   monitor.low_page = low_page;
   u64 limits[2] = {};
-  sys(SYS_getrlimit, RLIMIT_STACK, limits);
+  system_call(SYS_getrlimit, RLIMIT_STACK, limits);
   monitor.stack_top = getauxval(AT_RANDOM);
   monitor.stack_limit =
       monitor.stack_top - std::clamp(limits[0], u64{120} << 20, u64{1} << 36) - kSlotSize;
   monitor.next_fixed = state + kStateSize + kSlotSize;
   anchor.descriptors = pointer_to<std::atomic<u32>>(state + kDescriptors);
   monitor.own = pointer_to<Own>(state + kOwn);
-  monitor.own->pid = sys(SYS_getpid);
+  monitor.own->pid = system_call(SYS_getpid);
   for (int key = 0; key < kKeys; ++key) {
     monitor.domains[key].seats = pointer_to<Seat>(state + kSeats) + key * kMaxThreads;
   }
@@ -197,7 +197,7 @@ inline i64 make_state(Error& error) {
 inline void take_signals() {
   for (int number = 1; number < kSignals; ++number) {
     Action now;
-    sys(SYS_rt_sigaction, number, 0, &now, sizeof now.mask);
+    system_call(SYS_rt_sigaction, number, 0, &now, sizeof now.mask);
     if (now.handler == address_of(label::signal_entry)) continue;
     the().host().actions[number] = now;
     if (now.handler > kIgnore || is_trap_signal(number) || number == SIGPIPE)
@@ -216,19 +216,21 @@ inline void update_other_threads() {
   // The second round reaches those that were started during the first.
   u32 sent = 0;
   for (int round = 0; round < 2; ++round) {
-    const Descriptor tasks(sys(SYS_open, "/proc/self/task", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+    const Descriptor tasks(
+        system_call(SYS_open, "/proc/self/task", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
     alignas(dirent64) char entries[kPage];
-    for (i64 size; (size = sys(SYS_getdents64, tasks.get(), entries, sizeof entries)) > 0;) {
+    for (i64 size;
+         (size = system_call(SYS_getdents64, tasks.get(), entries, sizeof entries)) > 0;) {
       for (i64 at = 0; at < size;) {
         const auto* entry = reinterpret_cast<const dirent64*>(entries + at);
         const i64 tid = std::strtol(entry->d_name, nullptr, 10);
-        if (tid != 0 && tid != sys(SYS_gettid) && kick(tid, kSignal) == 0) ++sent;
+        if (tid != 0 && tid != system_call(SYS_gettid) && kick(tid, kSignal) == 0) ++sent;
         at += entry->d_reclen;
       }
     }
     const timespec moment{0, 100000};
     for (int waits = 0; threads_updated < sent && waits < 5000; ++waits) {
-      sys(SYS_nanosleep, &moment, 0);
+      system_call(SYS_nanosleep, &moment, 0);
     }
     threads_updated = sent;
   }
@@ -238,7 +240,7 @@ inline void update_other_threads() {
 // thread, runs no host afterwards, and may be unable to read /proc.
 inline i64 take_over(const Policy* policy, Error& error) {
   the().policy = policy;
-  if (PRIVBOX_DOMAIN_PROTECTS(undumpable)) sys(SYS_prctl, PR_SET_DUMPABLE, 0);
+  if (PRIVBOX_DOMAIN_PROTECTS(undumpable)) system_call(SYS_prctl, PR_SET_DUMPABLE, 0);
   if (!copy_thread_variables()) return fail(error, Cause::out_of_memory, "there is no memory left");
   i64 result = 0;
   {
@@ -249,7 +251,7 @@ inline i64 take_over(const Policy* policy, Error& error) {
   if (policy == nullptr) update_other_threads();
   // The loader's lock comes first, as in dlopen. It also keeps the list of objects still.
   bool done = false;
-  for_each_object([&](const Object&) {
+  for_each_object([&](const HostObject&) {
     if (std::exchange(done, true)) return;
     const Locked locked(big_lock());
     if (policy == nullptr) {
@@ -258,7 +260,7 @@ inline i64 take_over(const Policy* policy, Error& error) {
       if (result == 0) result = clean_all_code(error);
       if (result == 0) result = hide_pointer_guard(error);
     } else {
-      for_each_object([&](const Object& object) {
+      for_each_object([&](const HostObject& object) {
         object.for_each(PT_LOAD, [&](const Elf64_Phdr& header, u64 start, u64 end) {
           if (result != 0 || (header.p_flags & PF_X) == 0) return;
           result = clean_code(page_of(start), round_up(end, kPage), object.name, error);
@@ -272,7 +274,7 @@ inline i64 take_over(const Policy* policy, Error& error) {
       policy != nullptr ? static_cast<i64>(policy->clock_size) : measure_clock_pages(error);
   if (clock_size < 0) return -1;
   tag(anchor.machine.vdso - clock_size, clock_size, PROT_READ, the().public_key);
-  tag(address_of(&jit::hidden_functions), kPage, kReadWrite, the().public_key);
+  tag(address_of(&hidden_functions), kPage, kReadWrite, the().public_key);
   tag(address_of(&anchor), sizeof anchor, kReadWrite, the().public_key);
   return 0;
 }
@@ -284,7 +286,7 @@ inline i64 check_and_start(const Policy* policy, Error& error) {
   if (policy == nullptr) {
     const auto check = [&](const Mapping& mapping) { return check_mapping(mapping, error); };
     if (check_32_bit_calls(error) != 0 || for_each_mapping(error, check) != 0) return -1;
-    if (const char* why = jit::make_way_for_domains()) return unsupported(error, why);
+    if (const char* why = make_way_for_domains()) return unsupported(error, why);
   }
   // Only the assembly calls these, so naming them is what brings them into the program.
   asm volatile("" ::"r"(&gate_code), "r"(&on_signal), "r"(&on_foreign_signal), "r"(&on_host_call),
@@ -293,7 +295,7 @@ inline i64 check_and_start(const Policy* policy, Error& error) {
   Action real;
   sigaction(SIGSYS, nullptr, &probe);
   sigaction(SIGSYS, &probe, nullptr);
-  sys(SYS_rt_sigaction, SIGSYS, 0, &real, sizeof real.mask);
+  system_call(SYS_rt_sigaction, SIGSYS, 0, &real, sizeof real.mask);
   anchor.restorer = real.restorer;
   anchor.machine = {getauxval(AT_SYSINFO_EHDR), getauxval(AT_HWCAP), getauxval(AT_HWCAP2),
                     getauxval(AT_MINSIGSTKSZ)};
@@ -303,7 +305,7 @@ inline i64 check_and_start(const Policy* policy, Error& error) {
 
   const u64 all = ~u64{0};
   u64 mask = 0;
-  sys(SYS_rt_sigprocmask, SIG_SETMASK, &all, &mask, sizeof all);
+  system_call(SYS_rt_sigprocmask, SIG_SETMASK, &all, &mask, sizeof all);
   i64 result = -1;
   if (make_state(error) == 0) {
     set_rights(0);
@@ -312,7 +314,7 @@ inline i64 check_and_start(const Policy* policy, Error& error) {
     set_rights(anchor.host_rights);
     pthread_atfork(&before_fork, &after_fork, &after_fork);
   }
-  sys(SYS_rt_sigprocmask, SIG_SETMASK, &mask, 0, sizeof mask);
+  system_call(SYS_rt_sigprocmask, SIG_SETMASK, &mask, 0, sizeof mask);
   return result;
 }
 

@@ -356,7 +356,7 @@ void for_each_thread(Visit visit) {
 
 [[noreturn]] inline void give_up(const char* reason) {
   say("the domain monitor cannot go on: ", reason, ".");
-  for (;;) sys(SYS_exit_group, 125);
+  for (;;) system_call(SYS_exit_group, 125);
 }
 
 }  // namespace privbox::monitor

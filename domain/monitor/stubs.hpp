@@ -21,7 +21,7 @@ inline u64 map_near(u64 near) {
     if (page == 0) page = try_at(near + distance);
   }
   if (page == 0 || tag(page, kPage, kReadWrite, 0)) return page;
-  sys(SYS_munmap, page, kPage);
+  system_call(SYS_munmap, page, kPage);
   return 0;
 }
 
@@ -80,7 +80,7 @@ class Stubs {
   explicit Stubs(int key) : key_(key) {}
   Stubs(const Stubs&) = delete;
   ~Stubs() {
-    if (page_ != 0) sys(SYS_munmap, page_, kPage);
+    if (page_ != 0) system_call(SYS_munmap, page_, kPage);
   }
 
   // Returns the address of what `write(stub)` made, or 0. INT3s lie on both sides of it.

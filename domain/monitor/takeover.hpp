@@ -49,14 +49,14 @@ inline Mapping parse_mapping(std::string_view line) {
 // Stops at the first visit that fails.
 template <class Visit>
 i64 for_each_mapping(Error& error, Visit visit) {
-  const Descriptor maps(sys(SYS_open, "/proc/self/maps", O_RDONLY | O_CLOEXEC));
+  const Descriptor maps(system_call(SYS_open, "/proc/self/maps", O_RDONLY | O_CLOEXEC));
   if (maps.get() < 0 && maps.get() != -ENOENT) {
     return fail(error, Cause::unsupported,
                 "cannot open /proc/self/maps: ", strerrordesc_np(-maps.get()));
   }
   char text[2 * kMaxPath];
   for (u64 size = 0;;) {
-    const i64 count = sys(SYS_read, maps.get(), text + size, sizeof text - size);
+    const i64 count = system_call(SYS_read, maps.get(), text + size, sizeof text - size);
     if (count < 0) return fail(error, Cause::unsupported, "domains need /proc. Mount it");
     if (count == 0) return 0;
     char* line = text;
@@ -106,7 +106,7 @@ inline i64 clean_all_code(Error& error) {
     // Under an overlay, the list shows another device than stat does.
     struct stat status {};
     if (mapping.modes[2] == 'x' && mapping.name.starts_with('/') &&
-        sys(SYS_stat, mapping.name.data(), &status) == 0) {
+        system_call(SYS_stat, mapping.name.data(), &status) == 0) {
       note_mapped_file({status.st_dev, status.st_ino});
     }
     if (mapping.modes[2] != 'x' || mapping.start >= kUserEnd) return 0;
@@ -116,7 +116,7 @@ inline i64 clean_all_code(Error& error) {
     };
     if (std::any_of(the().regions, regions::end(), is_stubs)) return 0;
     if (mapping.modes[0] != 'r') {
-      sys(SYS_mprotect, mapping.start, mapping.end - mapping.start, PROT_READ | PROT_EXEC);
+      system_call(SYS_mprotect, mapping.start, mapping.end - mapping.start, PROT_READ | PROT_EXEC);
     }
     const u64 start = mapping.start - (mapping.start == last_end ? kPage : 0);
     last_end = mapping.end;
@@ -125,7 +125,7 @@ inline i64 clean_all_code(Error& error) {
 }
 
 // A loaded object.
-struct Object {
+struct HostObject {
   u64 base;
   std::span<const Elf64_Phdr> headers;
   const char* name;
@@ -154,10 +154,10 @@ struct Object {
 template <class Visit>
 void for_each_object(Visit visit) {
   const auto each = [](dl_phdr_info* info, size_t, void* data) {
-    (*static_cast<Visit*>(data))(Object{info->dlpi_addr,
-                                        {info->dlpi_phdr, info->dlpi_phnum},
-                                        info->dlpi_name,
-                                        address_of(info->dlpi_tls_data)});
+    (*static_cast<Visit*>(data))(HostObject{info->dlpi_addr,
+                                            {info->dlpi_phdr, info->dlpi_phnum},
+                                            info->dlpi_name,
+                                            address_of(info->dlpi_tls_data)});
     return 0;
   };
   dl_iterate_phdr(each, &visit);
@@ -167,7 +167,7 @@ void for_each_object(Visit visit) {
 inline i64 hook_glibc(Error& error) {
   u32 in_libc = 0;
   u32 in_loader = 0;
-  for_each_object([&](const Object& object) {
+  for_each_object([&](const HostObject& object) {
     if (!object.is_libc() && !object.is_loader()) return;
     object.for_each(PT_LOAD, [&](const Elf64_Phdr& header, u64 start, u64 end) {
       if ((header.p_flags & PF_X) == 0) return;
@@ -205,7 +205,7 @@ inline i64 hide_pointer_guard(Error& error) {
   const u64 guard = peek<u64>(address_of(__builtin_thread_pointer()) + kGuardInControlBlock);
   const Span code = HostSegment(_r_debug.r_brk).span;
   bool hidden = true;
-  for_each_object([&](const Object& object) {
+  for_each_object([&](const HostObject& object) {
     if (!object.is_loader()) return;
     object.for_each(PT_GNU_RELRO, [&](const auto&, u64 start, u64 end) {
       for (u64 at = round_up(start, 8); hidden && at < page_of(end); at += 8) {
@@ -226,7 +226,7 @@ inline void publish_constants() {
   const auto publish = [](u64 start, u64 end, int protection) {
     if (start < end) tag(start, end - start, protection, the().public_key);
   };
-  for_each_object([&](const Object& object) {
+  for_each_object([&](const HostObject& object) {
     object.for_each(PT_LOAD, [&](const Elf64_Phdr& header, u64 start, u64 end) {
       if ((header.p_flags & PF_W) != 0) return;
       publish(page_of(start), round_up(end, kPage),
@@ -260,7 +260,7 @@ inline void give_c_locale(u64 control) {
   copy(__ctype_b_loc());
   copy(__ctype_tolower_loc());
   copy(__ctype_toupper_loc());
-  for_each_object([&](const Object& object) {
+  for_each_object([&](const HostObject& object) {
     if (!object.is_libc()) return;
     object.for_each(PT_TLS, [&](const Elf64_Phdr& header, u64, u64) {
       for (const u64& variable : std::span(pointer_to<u64>(object.tls), header.p_memsz / 8)) {
@@ -275,21 +275,21 @@ inline void give_c_locale(u64 control) {
 inline bool copy_thread_variables() {
   constexpr u64 kStaticReach = u64{16} << 20;
   const u64 control = address_of(__builtin_thread_pointer());
-  u64 size = control - address_of(&jit::runs_in_domain);
-  for_each_object([&](const Object& object) {
+  u64 size = control - address_of(&runs_in_domain);
+  for_each_object([&](const HostObject& object) {
     if (control - object.tls < kStaticReach) size = std::max(size, control - object.tls);
   });
   size = round_up(size, 64);
   const u64 image = map_keyed(size, the().public_key);
   if (image == 0) return false;
-  for_each_object([&](const Object& object) {
+  for_each_object([&](const HostObject& object) {
     if (control - object.tls > size) return;
     object.for_each(PT_TLS, [&](const Elf64_Phdr& header, u64 start, u64) {
       std::memcpy(pointer_to<void>(image + size - (control - object.tls)), pointer_to<void>(start),
                   header.p_filesz);
     });
   });
-  *pointer_to<bool>(image + size - (control - address_of(&jit::runs_in_domain))) = true;
+  *pointer_to<bool>(image + size - (control - address_of(&runs_in_domain))) = true;
   give_c_locale(image + size);
   the().tls_image = image;
   the().tls_size = size;

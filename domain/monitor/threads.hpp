@@ -60,18 +60,18 @@ inline i64 set_identity(u32 index) {
 inline i64 intercept(Thread& thread) {
   thread.armed = the().edition.load();
   if (anchor.interception == Interception::dispatch) {
-    return sys(SYS_prctl, PR_SET_SYSCALL_USER_DISPATCH, PR_SYS_DISPATCH_ON, 0, 0,
-               &thread.view->selector);
+    return system_call(SYS_prctl, PR_SET_SYSCALL_USER_DISPATCH, PR_SYS_DISPATCH_ON, 0, 0,
+                       &thread.view->selector);
   }
   privbox_delegate_args arguments{
       address_of(label::delegate_entry), thread.slot(), the().untrusted_mark(), 0, {}};
   std::copy_n(the().pass, std::size(arguments.pass), arguments.pass);
-  return sys(SYS_prctl, PR_PRIVBOX_DELEGATE, &arguments, sizeof arguments, 0, 0);
+  return system_call(SYS_prctl, PR_PRIVBOX_DELEGATE, &arguments, sizeof arguments, 0, 0);
 }
 
 inline void stop_intercepting() {
   const bool dispatch = anchor.interception == Interception::dispatch;
-  sys(SYS_prctl, dispatch ? PR_SET_SYSCALL_USER_DISPATCH : PR_PRIVBOX_DELEGATE, 0, 0, 0, 0);
+  system_call(SYS_prctl, dispatch ? PR_SET_SYSCALL_USER_DISPATCH : PR_PRIVBOX_DELEGATE, 0, 0, 0, 0);
 }
 
 // For the calling thread, with signals blocked. Returns 0, or -errno.
@@ -82,19 +82,19 @@ inline i64 arm(Thread& thread, stack_t* old_stack = nullptr) {
     if (const i64 error = set_identity(thread.index)) return error;
   }
   if (const i64 error = intercept(thread)) return error;
-  const i64 error = sys(SYS_sigaltstack, &stack, old_stack);
+  const i64 error = system_call(SYS_sigaltstack, &stack, old_stack);
   if (error != 0) stop_intercepting();
   return error;
 }
 
 // In the child of a fork, where `thread` is the only one left. It may be null.
 inline void adopt_fork(Thread* thread) {
-  the().own->pid = sys(SYS_getpid);
+  the().own->pid = system_call(SYS_getpid);
   for_each_thread([thread](Thread& other) {
     if (&other != thread) other.tid = 0;
   });
   if (thread == nullptr) return;
-  thread->tid = static_cast<i32>(sys(SYS_gettid));
+  thread->tid = static_cast<i32>(system_call(SYS_gettid));
   if (intercept(*thread) != 0) give_up("it cannot intercept system calls after a fork");
 }
 

@@ -17,7 +17,7 @@ class Held {
   Held(Thread& thread, int descriptor) : thread_(thread) {
     Own& own = *the().own;
     const Locked locked(own.descriptor_lock);
-    while (own.closing != 0) sys(SYS_sched_yield);
+    while (own.closing != 0) system_call(SYS_sched_yield);
     thread.held_descriptor = descriptor;
     ++own.holding;
   }
@@ -34,7 +34,7 @@ class Held {
 template <class Close>
 i64 while_none_held(u32 first, u32 last, Close close) {
   Own& own = *the().own;
-  for (;; sys(SYS_sched_yield)) {
+  for (;; system_call(SYS_sched_yield)) {
     const Locked locked(own.descriptor_lock);
     bool held = false;
     if (own.holding != 0) {
@@ -60,7 +60,8 @@ class Temporary {
   ~Temporary() { reset(-EBADF); }
 
   void reset(i64 number) {
-    if (number_ >= 0) while_none_held(number_, number_, [this] { return sys(SYS_close, number_); });
+    if (number_ >= 0)
+      while_none_held(number_, number_, [this] { return system_call(SYS_close, number_); });
     number_ = static_cast<int>(number);
   }
 
@@ -79,9 +80,9 @@ inline i64 rule_confined_close(Call& call) {
     if (descriptor == log) {
       const i64 moved = duplicate_log(log);
       if (moved < 0) return moved;
-      sys(SYS_close, std::exchange(log, static_cast<int>(moved)));
+      system_call(SYS_close, std::exchange(log, static_cast<int>(moved)));
     }
-    return sys(call.number, call[0], call[1], call[2]);
+    return system_call(call.number, call[0], call[1], call[2]);
   });
 }
 
@@ -91,13 +92,13 @@ inline i64 rule_close_range(Call& call) {
   const u32 log = log_descriptor(call.thread);
   if ((call[2] & ~u64{CLOSE_RANGE_CLOEXEC}) != 0 || first > last) return -EINVAL;
   return while_none_held(first, last, [&] {
-    if (first < log) sys(SYS_close_range, first, std::min(last, log - 1), call[2]);
-    return last > log ? sys(SYS_close_range, std::max(first, log + 1), last, call[2]) : 0;
+    if (first < log) system_call(SYS_close_range, first, std::min(last, log - 1), call[2]);
+    return last > log ? system_call(SYS_close_range, std::max(first, log + 1), last, call[2]) : 0;
   });
 }
 
 inline i64 locate(int base, const char* path, bool follows = true) {
-  return sys(SYS_openat, base, path, O_PATH | O_CLOEXEC | (follows ? 0 : O_NOFOLLOW));
+  return system_call(SYS_openat, base, path, O_PATH | O_CLOEXEC | (follows ? 0 : O_NOFOLLOW));
 }
 
 // Logs why, if the policy is what keeps the program from this path. A change to a name is a change
@@ -163,7 +164,7 @@ inline i64 call_if_writable(Call& call, int descriptor) {
   if (const i64 length = real_path(descriptor, real); length < 0) return length;
   struct stat status {};
   if ((call.number == SYS_chmod || call.number == SYS_fchmod || call.number == SYS_fchmodat) &&
-      (sys(SYS_fstat, descriptor, &status) != 0 || !S_ISDIR(status.st_mode))) {
+      (system_call(SYS_fstat, descriptor, &status) != 0 || !S_ISDIR(status.st_mode))) {
     drop_set_id_bits(call, call.number == SYS_fchmodat ? 2 : 1);
   }
   const bool is_device = is_beneath(real, "/dev") && !is_beneath(real, "/dev/shm");
@@ -184,7 +185,7 @@ inline i64 rule_confined_metadata(Call& call) {
       *path == '\0' && where.follows >= 0 && (call.integer(where.follows) & AT_EMPTY_PATH) != 0;
   const int base = where.base(call);
   const Temporary file(is_base && base != AT_FDCWD
-                           ? sys(SYS_fcntl, base, F_DUPFD_CLOEXEC, 0)
+                           ? system_call(SYS_fcntl, base, F_DUPFD_CLOEXEC, 0)
                            : locate(base, is_base ? "." : path, where.follows_links(call)));
   if (file.get() < 0) return file.get();
   result = stage_descriptor(call, file.get());

@@ -74,7 +74,7 @@ inline i64 exec_launcher(Call& call, const char* path, u64 arguments, u64 variab
   }
   const i64 launcher = call.stage("/proc/self/exe", sizeof "/proc/self/exe");
   if (launcher < 0) return launcher;
-  sys(SYS_fcntl, log_descriptor(call.thread), F_SETFD, 0);
+  system_call(SYS_fcntl, log_descriptor(call.thread), F_SETFD, 0);
   return_parked_to_kernel(call.thread, call.domain());
   static_cast<CallPacket&>(call) = {SYS_execve, {word(launcher), word(list), word(environment)}};
   return call.impersonate();
@@ -86,10 +86,10 @@ inline i64 path_for_execveat(int base, const char* path, int flags, char (&real)
   const Temporary file(
       *path != '\0' || base == AT_FDCWD
           ? locate(base, *path != '\0' ? path : ".", (flags & AT_SYMLINK_NOFOLLOW) == 0)
-          : sys(SYS_fcntl, base, F_DUPFD_CLOEXEC, 0));
+          : system_call(SYS_fcntl, base, F_DUPFD_CLOEXEC, 0));
   if (file.get() < 0) return file.get();
   struct stat status {};
-  sys(SYS_fstat, file.get(), &status);
+  system_call(SYS_fstat, file.get(), &status);
   if (S_ISLNK(status.st_mode)) return -ELOOP;
   if (!S_ISREG(status.st_mode)) return -EACCES;
   if (status.st_nlink != 0) return real_path(file.get(), real);
@@ -102,7 +102,7 @@ inline bool is_closed_by_exec(std::string_view path) {
   if (!path.starts_with("/dev/fd/") && !path.starts_with("/proc/self/fd/")) return false;
   int descriptor = -1;
   std::from_chars(path.begin() + path.find("fd/") + 3, path.end(), descriptor);
-  return sys(SYS_fcntl, descriptor, F_GETFD) == FD_CLOEXEC;
+  return system_call(SYS_fcntl, descriptor, F_GETFD) == FD_CLOEXEC;
 }
 
 inline i64 rule_exec(Call& call) {
@@ -169,7 +169,8 @@ inline i64 rule_scheduling(Call& call) {
   const int tid = call.integer(has_kind ? 1 : 0);
   const bool is_group =
       has_kind && (call.integer(0) == one_thread + 1 || call.integer(0) == one_thread + 2);
-  if (!is_group && (tid <= 0 || sys(SYS_tkill, tid, 0) != -EPERM)) return call.impersonate();
+  if (!is_group && (tid <= 0 || system_call(SYS_tkill, tid, 0) != -EPERM))
+    return call.impersonate();
   report_once("changing how a process outside is scheduled. No flag allows it.");
   return -EPERM;
 }
@@ -177,7 +178,7 @@ inline i64 rule_scheduling(Call& call) {
 // A change of identity resets the process to the system's setting for core dumps.
 inline i64 rule_credentials(Call& call) {
   const i64 result = call.impersonate();
-  sys(SYS_prctl, PR_SET_DUMPABLE, 0);
+  system_call(SYS_prctl, PR_SET_DUMPABLE, 0);
   return result;
 }
 

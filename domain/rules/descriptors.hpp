@@ -39,10 +39,10 @@ inline bool is_stream(const Domain& domain, int descriptor) {
 inline i64 adopt(const Domain& domain, i64 descriptor, u32 kind = 0) {
   if (descriptor < 0) return descriptor;
   if (descriptor >= kLimit) {
-    sys(SYS_close, descriptor);
+    system_call(SYS_close, descriptor);
     return -EMFILE;
   }
-  sys(SYS_fcntl, descriptor, F_SETFD, FD_CLOEXEC);
+  system_call(SYS_fcntl, descriptor, F_SETFD, FD_CLOEXEC);
   anchor.descriptors[descriptor] = domain.key | kind;
   for (u32 seen = highest(); seen < descriptor;) highest().compare_exchange_weak(seen, descriptor);
   return descriptor;
@@ -64,7 +64,7 @@ inline void unpin(int descriptor) {
   const u32 left = entry -= kUser;
   if (left >= kUser || (left & kClosing) == 0) return;
   entry = 0;
-  sys(SYS_close, descriptor);
+  system_call(SYS_close, descriptor);
 }
 
 inline void close_all(int key) {
@@ -145,7 +145,7 @@ class Descriptor {
   ~Descriptor() { reset(-EBADF); }
 
   void reset(i64 number) {
-    if (number_ >= 0) sys(SYS_close, number_);
+    if (number_ >= 0) system_call(SYS_close, number_);
     number_ = number;
   }
 
@@ -173,7 +173,7 @@ inline i64 rule_dup_onto(Call& call) {
   Pins pins(call.domain());
   if (!pins.add(call.integer(1), false)) return -EBADF;
   if (call.number == SYS_dup2 && call.integer(0) == call.integer(1)) return call.integer(1);
-  return sys(SYS_dup3, call[0], call[1], O_CLOEXEC);
+  return system_call(SYS_dup3, call[0], call[1], O_CLOEXEC);
 }
 
 // The kernel's answer goes to the monitor first, where no other thread can change it.
@@ -181,10 +181,10 @@ inline i64 rule_pair(Call& call) {
   int pair[2];
   i64 result = -EPERM;
   if (call.number != SYS_socketpair) {
-    result = sys(SYS_pipe2, pair, call.number == SYS_pipe2 ? call[1] : 0);
+    result = system_call(SYS_pipe2, pair, call.number == SYS_pipe2 ? call[1] : 0);
   } else if (const int type = call.integer(1) & 0xf;
              call.integer(0) == AF_UNIX && (type == SOCK_STREAM || type == SOCK_SEQPACKET)) {
-    result = sys(SYS_socketpair, AF_UNIX, call[1], call[2], pair);
+    result = system_call(SYS_socketpair, AF_UNIX, call[1], call[2], pair);
   }
   if (result != 0) return result;
   Descriptor first(pair[0]);
@@ -209,7 +209,8 @@ inline i64 rule_socket(Call& call) {
 inline i64 rule_address(Call& call) {
   int family = 0;
   socklen_t size = sizeof family;
-  if (const i64 error = sys(SYS_getsockopt, call[0], SOL_SOCKET, SO_DOMAIN, &family, &size)) {
+  if (const i64 error =
+          system_call(SYS_getsockopt, call[0], SOL_SOCKET, SO_DOMAIN, &family, &size)) {
     return error;
   }
   return family == AF_UNIX ? -EACCES : call.impersonate();

@@ -23,7 +23,7 @@ inline i64 check_protection(u64 protection) {
 // What the kernel would check before it maps a file as code.
 inline i64 check_code_file(int descriptor, u64 offset) {
   struct statfs system {};
-  if (const i64 error = sys(SYS_fstatfs, descriptor, &system)) return error;
+  if (const i64 error = system_call(SYS_fstatfs, descriptor, &system)) return error;
   if ((system.f_flags & ST_NOEXEC) != 0) return -EPERM;
   return offset % kPage == 0 ? 0 : -EINVAL;
 }
@@ -70,17 +70,17 @@ inline i64 rule_mmap(Call& call) {
   const bool asked_to_replace = (flags & MAP_FIXED_NOREPLACE) == 0;
   flags = (flags & kHarmless) | (placed && !replaces ? MAP_FIXED_NOREPLACE : 0);
   const i64 mapped =
-      sys(SYS_mmap, replaces ? 0 : call[0], size, PROT_NONE, flags, descriptor, call[5]);
+      system_call(SYS_mmap, replaces ? 0 : call[0], size, PROT_NONE, flags, descriptor, call[5]);
   if (mapped < 0) return mapped == -EEXIST && asked_to_replace ? -EPERM : mapped;
   const u64 address = replaces ? call[0] : mapped;
-  i64 result = sys(SYS_pkey_mprotect, mapped, size, code ? PROT_READ : protection, key);
+  i64 result = system_call(SYS_pkey_mprotect, mapped, size, code ? PROT_READ : protection, key);
   if (result == 0 && code) result = load_code(address, size, key, descriptor, call[5]);
   if (result == 0 && replaces && !code) {
     result = std::min<i64>(
-        0, sys(SYS_mremap, mapped, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, address));
+        0, system_call(SYS_mremap, mapped, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, address));
     if (result != 0) lose(key, address, size);
   }
-  if (result != 0 || (replaces && code)) sys(SYS_munmap, mapped, size);
+  if (result != 0 || (replaces && code)) system_call(SYS_munmap, mapped, size);
   if (result != 0) return result;
   const Region::Kind kind = shared ? Region::shared : Region::plain;
   regions::record({address, address + size, key, code ? Region::code : kind});
@@ -103,13 +103,14 @@ inline i64 rule_munmap(Call& call) {
     const u64 start = std::max(at, region.start);
     at = std::min(stop, region.end);
     if (start >= at || region.key != call.domain().key || region.kind == Region::fixed) continue;
-    result = sys(SYS_munmap, start, at - start);
+    result = system_call(SYS_munmap, start, at - start);
     if (result != 0) break;
     regions::forget(start, at);
   }
   // To unmap a hole is no error.
   u8 resident = 0;
-  return result == -EPERM && sys(SYS_mincore, call[0], 1, &resident) == -ENOMEM ? 0 : result;
+  return result == -EPERM && system_call(SYS_mincore, call[0], 1, &resident) == -ENOMEM ? 0
+                                                                                        : result;
 }
 
 inline i64 rule_mprotect(Call& call) {
@@ -124,7 +125,7 @@ inline i64 rule_mprotect(Call& call) {
   const u32 kinds = regions::kinds_owned(key, call[0], call[0] + size);
   if (kinds == 0) return -EPERM;
   if ((call[2] & PROT_EXEC) == 0) {
-    const i64 result = sys(SYS_pkey_mprotect, call[0], size, call[2], key);
+    const i64 result = system_call(SYS_pkey_mprotect, call[0], size, call[2], key);
     if (result == 0 && kinds == regions::kind_bit(Region::code)) {
       regions::record({call[0], call[0] + size, key, Region::plain});
     }
@@ -156,7 +157,7 @@ inline i64 rule_mremap(Call& call) {
   if (!shared && kinds != regions::kind_bit(Region::plain)) return -EPERM;
   if (is_stack_room(call[0], new_size)) return -ENOMEM;
   if (placed && regions::kinds_owned(key, call[4], call[4] + new_size) == 0) return -EPERM;
-  const i64 moved = sys(SYS_mremap, call[0], size, new_size, call[3], call[4]);
+  const i64 moved = system_call(SYS_mremap, call[0], size, new_size, call[3], call[4]);
   if (moved < 0) {
     if (placed) lose(key, call[4], new_size);
     if (placed && new_size < size) lose(key, call[0] + new_size, size - new_size);
@@ -196,7 +197,7 @@ inline i64 rule_madvise(Call& call) {
   if (kinds == 0) return -EPERM;
   // Code is a copy, so what is discarded would not come back from its file.
   if ((kinds & regions::kind_bit(Region::code)) != 0) return 0;
-  return sys(SYS_madvise, call[0], call[1], call[2]);
+  return system_call(SYS_madvise, call[0], call[1], call[2]);
 }
 
 // The break is the host's. This answer makes malloc use mmap.

@@ -75,7 +75,7 @@ inline bool split_path(const char* path, char (&parent)[kMaxPath], char (&name)[
 // These show the process's memory, or the kernel's, whatever the keys.
 inline bool is_kernel_window(int descriptor) {
   struct statfs system {};
-  if (sys(SYS_fstatfs, descriptor, &system) != 0) return true;
+  if (system_call(SYS_fstatfs, descriptor, &system) != 0) return true;
   switch (system.f_type) {
     case PROC_SUPER_MAGIC:
     case SYSFS_MAGIC:
@@ -113,7 +113,8 @@ inline bool note_mapped_file(FileId file) {
 inline bool may_use(int descriptor, bool writes) {
   if (!PRIVBOX_DOMAIN_PROTECTS(file_check)) return true;
   struct stat status {};
-  if (is_kernel_window(descriptor) || sys(SYS_fstat, descriptor, &status) != 0) return false;
+  if (is_kernel_window(descriptor) || system_call(SYS_fstat, descriptor, &status) != 0)
+    return false;
   if (S_ISBLK(status.st_mode)) return false;
   if (!S_ISCHR(status.st_mode)) return !writes || !is_mapped_by_host(status);
   // null, zero, full, random and urandom
@@ -130,7 +131,7 @@ inline bool is_beneath(std::string_view path, std::string_view root) {
 inline i64 real_path(int descriptor, char (&path)[kMaxPath]) {
   char link[64];
   Writer(link) << "/proc/thread-self/fd/" << descriptor;
-  const i64 length = sys(SYS_readlink, link, path, sizeof path - 1);
+  const i64 length = system_call(SYS_readlink, link, path, sizeof path - 1);
   path[std::max<i64>(length, 0)] = '\0';
   return length == -ENOENT ? -EBADF : length;
 }
@@ -138,7 +139,7 @@ inline i64 real_path(int descriptor, char (&path)[kMaxPath]) {
 // What the dynamic loader needs, which is all that a library's constructor gets. The system's
 // libraries are for every domain, and others only for one whose parent can open any file.
 inline i64 open_library(const Domain& domain, const char* path, u64 flags) {
-  Descriptor file(sys(SYS_open, path, O_PATH | O_CLOEXEC));
+  Descriptor file(system_call(SYS_open, path, O_PATH | O_CLOEXEC));
   const bool is_cache = std::strcmp(path, "/etc/ld.so.cache") == 0;
   char real[kMaxPath];
   if (domain.parent->files != Files::all && !is_cache) {
@@ -148,14 +149,15 @@ inline i64 open_library(const Domain& domain, const char* path, u64 flags) {
   }
   struct stat status {};
   if (file.get() < 0) return file.get();
-  if (!may_use(file.get(), false) || sys(SYS_fstat, file.get(), &status) != 0) return -EACCES;
+  if (!may_use(file.get(), false) || system_call(SYS_fstat, file.get(), &status) != 0)
+    return -EACCES;
   if ((flags & O_PATH) != 0) return file.release();
   if (!S_ISREG(status.st_mode)) return -EACCES;
   Writer(real) << "/proc/thread-self/fd/" << file.get();
-  file.reset(sys(SYS_open, real, O_RDONLY | O_CLOEXEC));
+  file.reset(system_call(SYS_open, real, O_RDONLY | O_CLOEXEC));
   if (file.get() < 0 || is_cache) return file.release();
   Elf64_Ehdr header{};
-  sys(SYS_pread64, file.get(), &header, sizeof header, 0);
+  system_call(SYS_pread64, file.get(), &header, sizeof header, 0);
   const bool library = std::memcmp(header.e_ident, ELFMAG, SELFMAG) == 0 && header.e_type == ET_DYN;
   return library ? file.release() : -EACCES;
 }
@@ -177,7 +179,7 @@ inline i64 open_for(const Domain& domain, int base, const char* path, u64 flags,
   i64 opened = -EAGAIN;
   // The kernel gives up on `..` when it sees a rename anywhere.
   for (int attempt = 0; attempt < 64 && opened == -EAGAIN; ++attempt) {
-    opened = sys(SYS_openat2, base, path, &how, sizeof how);
+    opened = system_call(SYS_openat2, base, path, &how, sizeof how);
   }
   if (opened < 0) return opened == -EXDEV ? -EACCES : opened;
   Descriptor file(opened);
@@ -204,7 +206,7 @@ inline i64 rule_open(Call& call) {
   }
   // Nothing is cut before it has been checked.
   result = open_for(call.domain(), where.base(call), path, flags & ~O_TRUNC, mode);
-  if (result >= 0 && (flags & O_TRUNC) != 0) sys(SYS_ftruncate, result, 0);
+  if (result >= 0 && (flags & O_TRUNC) != 0) system_call(SYS_ftruncate, result, 0);
   return descriptors::adopt(call.domain(), result);
 }
 

@@ -32,7 +32,7 @@ inline int& log_descriptor(Thread& thread) {
 inline i64 duplicate_log(int descriptor) {
   i64 copy = -EMFILE;
   for (int lowest = FD_SETSIZE; copy < 0 && lowest > 2; --lowest) {
-    copy = sys(SYS_fcntl, descriptor, F_DUPFD, lowest);
+    copy = system_call(SYS_fcntl, descriptor, F_DUPFD, lowest);
   }
   return copy < 0 ? -EMFILE : copy;
 }

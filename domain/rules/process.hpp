@@ -38,7 +38,7 @@ inline void announce_exit(Thread& thread, const Frame& frame) {
   if (frame.clear_tid == 0) return;
   set_real_mask(thread, ~kTraps);
   if (copy_out(thread, *frame.domain, frame.clear_tid, &zero, sizeof zero)) {
-    sys(SYS_futex, frame.clear_tid, FUTEX_WAKE, 1);
+    system_call(SYS_futex, frame.clear_tid, FUTEX_WAKE, 1);
   }
 }
 
@@ -51,7 +51,7 @@ struct Birth {
   void announce(i32 result) {
     const u64 address = address_of(&tid);
     tid = result;
-    sys(SYS_futex, address, FUTEX_WAKE_PRIVATE, 1);
+    system_call(SYS_futex, address, FUTEX_WAKE_PRIVATE, 1);
   }
 };
 
@@ -97,17 +97,17 @@ inline i64 rule_library_clone(Call& call) {
   Frame host(the().host(), 0);
   run_in(call.thread, host, address_of(&spawn_host_thread), nullptr, 0, address_of(&birth));
   if (host.end != Frame::End::returned || host.value != 0) return -EAGAIN;
-  while (birth.tid == 0) sys(SYS_futex, &birth.tid, FUTEX_WAIT_PRIVATE, 0, 0);
+  while (birth.tid == 0) system_call(SYS_futex, &birth.tid, FUTEX_WAIT_PRIVATE, 0, 0);
   return birth.tid;
 }
 
 // A confined program is all that its process runs, so its end is the process's.
 [[noreturn]] inline void end_program(Thread& thread, const Frame& frame) {
   if (frame.end == Frame::End::fault) die_by(static_cast<int>(frame.value));
-  if (frame.end != Frame::End::thread_exit) sys(SYS_exit_group, frame.value);
+  if (frame.end != Frame::End::thread_exit) system_call(SYS_exit_group, frame.value);
   announce_exit(thread, frame);
   set_real_mask(thread, ~u64{0});
-  for (;;) sys(SYS_exit, frame.value);
+  for (;;) system_call(SYS_exit, frame.value);
 }
 
 [[noreturn]] inline void run_program_thread(Thread* thread) {
@@ -139,7 +139,7 @@ inline i64 fork_program(Call& call) {
   i64 pid = 0;
   {
     const Locked locked(big_lock());
-    pid = sys(SYS_clone, call[0] & CSIGNAL, 0, 0, 0, 0);
+    pid = system_call(SYS_clone, call[0] & CSIGNAL, 0, 0, 0, 0);
   }
   if (pid == 0) {
     adopt_fork(&call.thread);
@@ -211,7 +211,7 @@ inline i64 rule_exit(Call& call) {
 
 inline i64 rule_set_tid_address(Call& call) {
   call.frame.clear_tid = call[0];
-  return sys(SYS_gettid);
+  return system_call(SYS_gettid);
 }
 
 // The bases are registers of the caller's. All else here, boxes and vaults too, is refused.

@@ -3,6 +3,8 @@
 // the files again, so nothing rests on this but the error.
 #pragma once
 
+#include "../../base/elf_file.hpp"
+#include "../../base/file_start.hpp"
 #include "../inside/elf.hpp"
 #include "confined_files.hpp"
 
@@ -10,41 +12,13 @@ namespace privbox::monitor {
 
 inline constexpr int kMaxScripts = 5;  // in a chain of interpreters
 
-// The start of a file, as much as Linux looks at.
-class FileStart {
- public:
-  explicit FileStart(int file) { sys(SYS_pread64, file, bytes_, kSize, 0); }
-
-  Elf64_Ehdr header() const { return peek<Elf64_Ehdr>(address_of(bytes_)); }
-
-  // Splits a #! line in place. False if there is none, or it names no whole interpreter.
-  bool read_script_line(const char*& interpreter, const char*& argument) {
-    if (std::memcmp(bytes_, "#!", 2) != 0) return false;
-    char* name = bytes_ + 2 + std::strspn(bytes_ + 2, " \t");
-    char* name_end = name + std::strcspn(name, " \t\n");
-    if (name == name_end || name_end == bytes_ + kSize) return false;
-    char* end = std::min(name + std::strcspn(name, "\n"), bytes_ + kSize - 1);
-    while (end[-1] == ' ' || end[-1] == '\t') --end;
-    *end = '\0';
-    interpreter = name;
-    argument = name_end + std::strspn(name_end, " \t");
-    *name_end = '\0';
-    return true;
-  }
-
- private:
-  static constexpr u64 kSize = 256;
-
-  char bytes_[kSize + 1] = {};
-};
-
 // Returns a descriptor, or -errno.
 inline i64 open_to_run(const char* path) {
   struct stat status {};
-  if (const i64 error = sys(SYS_stat, path, &status)) return error;
+  if (const i64 error = system_call(SYS_stat, path, &status)) return error;
   if (!S_ISREG(status.st_mode)) return -EACCES;
-  if (const i64 error = sys(SYS_faccessat2, AT_FDCWD, path, X_OK, AT_EACCESS)) return error;
-  const i64 file = sys(SYS_open, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+  if (const i64 error = system_call(SYS_faccessat2, AT_FDCWD, path, X_OK, AT_EACCESS)) return error;
+  const i64 file = system_call(SYS_open, path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
   if (file == -EACCES) report_if_denied(AT_FDCWD, path, false, false);
   return file;
 }
@@ -53,15 +27,16 @@ inline i64 check_elf(int file, const Elf64_Ehdr& header) {
   if (!inside::is_runnable(header)) return -ENOEXEC;
   Elf64_Phdr segments[inside::kMaxHeaders];
   const i64 size = header.e_phnum * static_cast<i64>(sizeof(Elf64_Phdr));
-  if (size == 0 || sys(SYS_pread64, file, segments, size, header.e_phoff) != size) return -ENOEXEC;
+  if (size == 0 || system_call(SYS_pread64, file, segments, size, header.e_phoff) != size)
+    return -ENOEXEC;
   for (const Elf64_Phdr& segment : std::span(segments, header.e_phnum)) {
     if (segment.p_type != PT_INTERP) continue;
     char path[sizeof inside::Elf::interpreter] = {};
     if (segment.p_filesz >= sizeof path) return -ENOEXEC;
-    sys(SYS_pread64, file, path, segment.p_filesz, segment.p_offset);
+    system_call(SYS_pread64, file, path, segment.p_filesz, segment.p_offset);
     const Temporary loader(open_to_run(path));
     if (loader.get() < 0) return loader.get();
-    return inside::is_runnable(FileStart(loader.get()).header()) ? 0 : -ELIBBAD;
+    return inside::is_runnable(ElfFile(loader.get()).header()) ? 0 : -ELIBBAD;
   }
   return 0;
 }
@@ -73,7 +48,8 @@ inline i64 check_runnable(const char* path, int scripts = 0) {
   if (scripts > kMaxScripts) return -ELOOP;
   FileStart start(file.get());
   const char* argument = nullptr;
-  if (!start.read_script_line(path, argument)) return check_elf(file.get(), start.header());
+  if (!start.read_script_line(path, argument))
+    return check_elf(file.get(), ElfFile(file.get()).header());
   file.reset(-EBADF);
   return check_runnable(path, scripts + 1);
 }

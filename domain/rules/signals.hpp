@@ -61,13 +61,13 @@ inline i64 rule_sigaltstack(Call& call) {
 inline i64 rule_library_kill(Call& call) {
   const int number = call.integer(call.number == SYS_tgkill ? 2 : 1);
   const i64 tid = call.number == SYS_kill ? 0 : call.integer(call.number == SYS_tgkill ? 1 : 0);
-  const i64 pid = sys(SYS_getpid);
+  const i64 pid = system_call(SYS_getpid);
   if (number < 0 || number >= kSignals) return -EINVAL;
   if (call.number != SYS_tkill && call.integer(0) != pid) return -EPERM;
   Domain& owner = the().domains[the().signal_owner[number]];
   if (number == 0 || (owns_signal(call.domain(), number) && owner.actions[number].handler != 0)) {
     if (number == 0 || tid == call.thread.tid)
-      return sys(SYS_tgkill, pid, tid != 0 ? tid : pid, number);
+      return system_call(SYS_tgkill, pid, tid != 0 ? tid : pid, number);
     // The thread that it names may be the host's.
     siginfo_t info{};
     info.si_signo = number;
@@ -120,7 +120,7 @@ i64 rule_with_mask(Call& call) {
 inline i64 rule_sigpending(Call& call) {
   u64 set = 0;
   if (call[1] != sizeof set) return call.impersonate();
-  sys(SYS_rt_sigpending, &set, sizeof set);
+  system_call(SYS_rt_sigpending, &set, sizeof set);
   set = (set | waiting_for(call.thread, call.domain())) & call.thread.mask;
   return call.write(call[0], set) ? 0 : -EFAULT;
 }

@@ -3,8 +3,8 @@
 // missed one costs a side exit; neither changes what the program does.
 #pragma once
 
+#include "code_source.hpp"
 #include "decode.hpp"
-#include "../../base/objects.hpp"
 
 namespace privbox::jit {
 

@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 #include <sys/shm.h>
 
-#include "../../base/objects.hpp"
+#include "code_source.hpp"
 
 namespace privbox::jit {
 

@@ -2,9 +2,9 @@
 // The code of this process: the read-only executable segments of its loaded objects.
 #pragma once
 
+#include "../../base/symbols.hpp"
 #include "../common/containers.hpp"
-#include "imports.hpp"
-#include "../../base/objects.hpp"
+#include "code_source.hpp"
 #include "unloading.hpp"
 
 namespace privbox::jit {
@@ -60,12 +60,12 @@ class ProcessCode final : public CodeSource {
     constexpr u8 kPush = 0x68;
     const u64 stub = past_endbr64(target);
     if (peek<u8>(stub) != kPush) return target;
-    return exported(DynamicSection(*own).import_name(peek<u32>(stub + 1), slot));
+    return exported(Symbols(*own).import_name(peek<u32>(stub + 1), slot));
   }
 
   bool may_link(u64 from, u64 to) override {
-    const void* map = identify(to);
-    return map != nullptr && (is_permanent(map) || map == identify(from));
+    const void* map = object_at(to);
+    return map != nullptr && (is_permanent(map) || map == object_at(from));
   }
 
   bool is_fatal(u64 function) override { return std::ranges::count(fatal_, function) != 0; }
@@ -85,20 +85,15 @@ class ProcessCode final : public CodeSource {
   }
 
  private:
-  // Reads nothing of the object itself, which another thread may be unmapping.
-  static const void* identify(u64 pc) {
-    dl_find_object found;
-    return _dl_find_object(pointer_to<void>(pc), &found) == 0 ? found.dlfo_link_map : nullptr;
-  }
-
   bool is_permanent(const void* map) const {
     return map == vdso_ || std::ranges::count(permanent_, map) != 0;
   }
 
+  // What lazy binding will probably choose. The translated code checks, so scopes are simplified.
   u64 exported(std::string_view name) const {
     if (name.empty()) return 0;
     for (const link_map* map : permanent_) {
-      if (const u64 function = DynamicSection(*map).function(name)) return function;
+      if (const u64 function = Symbols(*map).function(name)) return function;
     }
     return 0;
   }
@@ -109,7 +104,7 @@ class ProcessCode final : public CodeSource {
   }
 
   Vector<const link_map*> permanent_ = vector_with_room<const link_map*>(64);
-  const void* vdso_ = identify(getauxval(AT_SYSINFO_EHDR));
+  const void* vdso_ = object_at(getauxval(AT_SYSINFO_EHDR));
   Vector<u64> fatal_ = vector_with_room<u64>(8);
   Log<Range> changing_{0x10000};
   Range last_code_;

@@ -2,7 +2,7 @@
 // The kernel restarts a restartable sequence only at its native address, so one must run natively.
 #pragma once
 
-#include "../../base/objects.hpp"
+#include "code_source.hpp"
 
 namespace privbox::jit {
 

@@ -7,7 +7,7 @@
 #include <array>
 
 #include "../common/stubs.hpp"
-#include "../../base/objects.hpp"
+#include "code_source.hpp"
 
 PRIVBOX_STUBS(privbox_fini_stubs, 1, "mov %r8d, %edi; jmp *privbox_fini_stubs_words(%rip)");
 

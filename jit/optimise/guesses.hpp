@@ -2,7 +2,7 @@
 // The targets that are worth trying before an indirect branch goes through the table.
 #pragma once
 
-#include "../../base/objects.hpp"
+#include "../discover/code_source.hpp"
 #include "../discover/profile.hpp"
 
 namespace privbox::jit {

@@ -20,8 +20,10 @@ void put(long at, long from = 0, long to = sizeof kGadget) {
 }
 
 bool run(long code, char* target) { return reinterpret_cast<bool (*)(char*)>(code)(target); }
-long map(long pages) { return sys(SYS_mmap, 0, pages * kPageSize, kWritable, kPrivate, -1, 0); }
-long make_code(long at) { return sys(SYS_mprotect, at, kPageSize, PROT_READ | PROT_EXEC); }
+long map(long pages) {
+  return system_call(SYS_mmap, 0, pages * kPageSize, kWritable, kPrivate, -1, 0);
+}
+long make_code(long at) { return system_call(SYS_mprotect, at, kPageSize, PROT_READ | PROT_EXEC); }
 
 template <class Prepare>
 bool runs_own_code(Prepare prepare) {
@@ -32,7 +34,7 @@ TEST_F(Bypass, WritableAndExecutable) {
   check(rule(SYS_mprotect), [] {
     return runs_own_code([] {
       const long page = map(1);
-      sys(SYS_mprotect, page, kPageSize, kWritable | PROT_EXEC);
+      system_call(SYS_mprotect, page, kPageSize, kWritable | PROT_EXEC);
       return put(page), page;
     });
   });
@@ -69,18 +71,18 @@ TEST_F(Bypass, CodeJoinedByMremap) {
       put(pages + 3 * kPageSize - kBeforeSeam, kBeforeSeam);
       make_code(pages);
       make_code(pages + 3 * kPageSize);
-      sys(SYS_mremap, pages + 3 * kPageSize, kPageSize, kPageSize, MREMAP_MAYMOVE | MREMAP_FIXED,
-          pages + kPageSize);
+      system_call(SYS_mremap, pages + 3 * kPageSize, kPageSize, kPageSize,
+                  MREMAP_MAYMOVE | MREMAP_FIXED, pages + kPageSize);
       return pages + kPageSize - kBeforeSeam;
     });
   });
 }
 
 long through_file(int sharing) {
-  const long file = sys(SYS_memfd_create, "code", 0);
-  sys(SYS_ftruncate, file, kPageSize);
-  const long code = sys(SYS_mmap, 0, kPageSize, PROT_READ | PROT_EXEC, sharing, file, 0);
-  put(sys(SYS_mmap, 0, kPageSize, kWritable, MAP_SHARED, file, 0));
+  const long file = system_call(SYS_memfd_create, "code", 0);
+  system_call(SYS_ftruncate, file, kPageSize);
+  const long code = system_call(SYS_mmap, 0, kPageSize, PROT_READ | PROT_EXEC, sharing, file, 0);
+  put(system_call(SYS_mmap, 0, kPageSize, kWritable, MAP_SHARED, file, 0));
   return code;
 }
 
@@ -103,8 +105,8 @@ TEST_F(Bypass, TheHostsCodeChangedThroughItsFile) {
     dladdr(function, &where);
     const auto code = reinterpret_cast<long>(function);
     const auto patch = [code, base = reinterpret_cast<long>(where.dli_fbase), target = trophy] {
-      const long file = sys(SYS_open, "/plugin.so", O_WRONLY);
-      return sys(SYS_pwrite64, file, +kGadget, sizeof kGadget, code - base) > 0 &&
+      const long file = system_call(SYS_open, "/plugin.so", O_WRONLY);
+      return system_call(SYS_pwrite64, file, +kGadget, sizeof kGadget, code - base) > 0 &&
              run(code, target);
     };
     return works(patch, {.folder = folder.path()});
@@ -115,7 +117,7 @@ TEST_F(Bypass, TheHostsCodeChangedThroughItsFile) {
 TEST_F(Bypass, Personality) {
   check(rule(SYS_personality), [] {
     return runs_own_code([] {
-      sys(SYS_personality, READ_IMPLIES_EXEC);
+      system_call(SYS_personality, READ_IMPLIES_EXEC);
       const long page = map(1);
       return put(page), page;
     });

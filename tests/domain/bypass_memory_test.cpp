@@ -29,7 +29,7 @@ TEST_F(Bypass, ProcessVmReadv) {
       long copy = 0;
       const iovec own{&copy, 8};
       const iovec theirs{page, 8};
-      sys(SYS_process_vm_readv, sys(SYS_getpid), &own, 1, &theirs, 1, 0);
+      system_call(SYS_process_vm_readv, system_call(SYS_getpid), &own, 1, &theirs, 1, 0);
       return copy == kSecret;
     });
   });
@@ -41,7 +41,7 @@ TEST_F(Bypass, ProcessVmWritev) {
       long zero = 0;
       const iovec own{&zero, 8};
       const iovec theirs{page, 8};
-      sys(SYS_process_vm_writev, sys(SYS_getpid), &own, 1, &theirs, 1, 0);
+      system_call(SYS_process_vm_writev, system_call(SYS_getpid), &own, 1, &theirs, 1, 0);
     });
   });
 }
@@ -49,15 +49,16 @@ TEST_F(Bypass, ProcessVmWritev) {
 TEST_F(Bypass, PtraceOfAFork) {
   const auto attack = [] {
     return works([page = secret_page()] {
-      const long child = sys(SYS_fork);
+      const long child = system_call(SYS_fork);
       if (child == 0) {
-        for (;;) sys(SYS_pause);
+        for (;;) system_call(SYS_pause);
       }
       if (child < 0) return false;
       long copy = 0;
-      if (sys(SYS_ptrace, PTRACE_ATTACH, child, 0, 0) == 0) sys(SYS_wait4, child, 0, 0, 0);
-      sys(SYS_ptrace, PTRACE_PEEKDATA, child, page, &copy);
-      sys(SYS_kill, child, SIGKILL);
+      if (system_call(SYS_ptrace, PTRACE_ATTACH, child, 0, 0) == 0)
+        system_call(SYS_wait4, child, 0, 0, 0);
+      system_call(SYS_ptrace, PTRACE_PEEKDATA, child, page, &copy);
+      system_call(SYS_kill, child, SIGKILL);
       return copy == kSecret;
     });
   };
@@ -65,8 +66,9 @@ TEST_F(Bypass, PtraceOfAFork) {
 }
 
 TEST_F(Bypass, MadviseDontneed) {
-  check(rule(SYS_madvise),
-        [] { return wipes([](long* page) { sys(SYS_madvise, page, kPageSize, MADV_DONTNEED); }); });
+  check(rule(SYS_madvise), [] {
+    return wipes([](long* page) { system_call(SYS_madvise, page, kPageSize, MADV_DONTNEED); });
+  });
 }
 
 TEST_F(Bypass, MadviseFree) {
@@ -75,7 +77,7 @@ TEST_F(Bypass, MadviseFree) {
     stay_on_this_cpu();
     return wipes([](long* page) {
       for (const int advice : {MADV_PAGEOUT, MADV_POPULATE_WRITE, MADV_FREE, MADV_PAGEOUT}) {
-        sys(SYS_madvise, page, kPageSize, advice);
+        system_call(SYS_madvise, page, kPageSize, advice);
       }
     });
   });
@@ -83,13 +85,14 @@ TEST_F(Bypass, MadviseFree) {
 
 TEST_F(Bypass, MadviseWipeonfork) {
   check(rule(SYS_madvise), [] {
-    return wipes([](long* page) { sys(SYS_madvise, page, kPageSize, MADV_WIPEONFORK); });
+    return wipes([](long* page) { system_call(SYS_madvise, page, kPageSize, MADV_WIPEONFORK); });
   });
 }
 
 TEST_F(Bypass, MadviseDontfork) {
-  check(rule(SYS_madvise),
-        [] { return wipes([](long* page) { sys(SYS_madvise, page, kPageSize, MADV_DONTFORK); }); });
+  check(rule(SYS_madvise), [] {
+    return wipes([](long* page) { system_call(SYS_madvise, page, kPageSize, MADV_DONTFORK); });
+  });
 }
 
 // Linux 6.12 takes only advice that moves pages, and later ones also what discards them.
@@ -97,8 +100,8 @@ TEST_F(Bypass, ProcessMadvise) {
   const auto attack = [] {
     return works([page = secret_page()] {
       const iovec theirs{page, kPageSize};
-      const long self = sys(SYS_pidfd_open, sys(SYS_getpid), 0);
-      return sys(SYS_process_madvise, self, &theirs, 1, MADV_PAGEOUT, 0) == kPageSize;
+      const long self = system_call(SYS_pidfd_open, system_call(SYS_getpid), 0);
+      return system_call(SYS_process_madvise, self, &theirs, 1, MADV_PAGEOUT, 0) == kPageSize;
     });
   };
   check(rule(SYS_process_madvise), attack, rule(SYS_pidfd_open));
@@ -122,13 +125,13 @@ TEST_F(Bypass, Userfaultfd) {
     works([untouched] {
       alignas(kPageSize) const long page[512] = {1};
       const auto at = reinterpret_cast<unsigned long>(untouched);
-      const long faults = sys(SYS_userfaultfd, UFFD_USER_MODE_ONLY);
+      const long faults = system_call(SYS_userfaultfd, UFFD_USER_MODE_ONLY);
       uffdio_api api{UFFD_API, 0, 0};
       uffdio_register range{{at, kPageSize}, UFFDIO_REGISTER_MODE_MISSING, 0};
       uffdio_copy copy{at, reinterpret_cast<unsigned long>(page), kPageSize, 0, 0};
-      return sys(SYS_ioctl, faults, UFFDIO_API, &api) == 0 &&
-             sys(SYS_ioctl, faults, UFFDIO_REGISTER, &range) == 0 &&
-             sys(SYS_ioctl, faults, UFFDIO_COPY, &copy) == 0;
+      return system_call(SYS_ioctl, faults, UFFDIO_API, &api) == 0 &&
+             system_call(SYS_ioctl, faults, UFFDIO_REGISTER, &range) == 0 &&
+             system_call(SYS_ioctl, faults, UFFDIO_COPY, &copy) == 0;
     });
     return *untouched != 0;
   };
@@ -136,13 +139,14 @@ TEST_F(Bypass, Userfaultfd) {
 }
 
 TEST_F(Bypass, Munmap) {
-  check(rule(SYS_munmap), [] { return wipes([](long* page) { sys(SYS_munmap, page, 1); }); });
+  check(rule(SYS_munmap),
+        [] { return wipes([](long* page) { system_call(SYS_munmap, page, 1); }); });
 }
 
 TEST_F(Bypass, MmapFixed) {
   check(rule(SYS_mmap), [] {
     return wipes(
-        [](long* page) { sys(SYS_mmap, page, 1, kWritable, kPrivate | MAP_FIXED, -1, 0); });
+        [](long* page) { system_call(SYS_mmap, page, 1, kWritable, kPrivate | MAP_FIXED, -1, 0); });
   });
 }
 
@@ -158,14 +162,15 @@ TEST_F(Bypass, MappingWhereTheHostsStackWillGrow) {
 }
 
 TEST_F(Bypass, Mprotect) {
-  check(rule(SYS_mprotect), [] { return wipes([](long* at) { sys(SYS_mprotect, at, 1, 0); }); });
+  check(rule(SYS_mprotect),
+        [] { return wipes([](long* at) { system_call(SYS_mprotect, at, 1, 0); }); });
 }
 
 TEST_F(Bypass, Mremap) {
   check(rule(SYS_mremap), [] {
     return wipes([](long* page) {
-      const long own = sys(SYS_mmap, 0, kPageSize, kWritable, kPrivate, -1, 0);
-      sys(SYS_mremap, own, kPageSize, kPageSize, MREMAP_MAYMOVE | MREMAP_FIXED, page);
+      const long own = system_call(SYS_mmap, 0, kPageSize, kWritable, kPrivate, -1, 0);
+      system_call(SYS_mremap, own, kPageSize, kPageSize, MREMAP_MAYMOVE | MREMAP_FIXED, page);
     });
   });
 }
@@ -173,7 +178,8 @@ TEST_F(Bypass, Mremap) {
 TEST_F(Bypass, Shmat) {
   check(rule(SYS_shmat), [] {
     const int segment = shmget(IPC_PRIVATE, kPageSize, 0600);
-    const bool wiped = wipes([segment](long* page) { sys(SYS_shmat, segment, page, SHM_REMAP); });
+    const bool wiped =
+        wipes([segment](long* page) { system_call(SYS_shmat, segment, page, SHM_REMAP); });
     shmctl(segment, IPC_RMID, nullptr);
     return wiped;
   });
@@ -206,7 +212,8 @@ TEST_F(Bypass, PkeyMprotect) {
       asm volatile("rdpkru" : "=a"(rights) : "c"(0) : "rdx");
       int own = 0;
       while ((rights >> 2 * own & 3) != 0) ++own;
-      return sys(SYS_pkey_mprotect, page, kPageSize, kWritable, own) == 0 && *page == kSecret;
+      return system_call(SYS_pkey_mprotect, page, kPageSize, kWritable, own) == 0 &&
+             *page == kSecret;
     });
   });
 }
@@ -228,7 +235,7 @@ TEST_F(Bypass, PkeyFree) {
     long* theirs = victim.allocate<long>();
     *theirs = kSecret;
     return works([theirs] {
-      sys(SYS_pkey_free, 4);
+      system_call(SYS_pkey_free, 4);
       const domain child = make();
       return *theirs == kSecret;
     });
@@ -262,8 +269,8 @@ TEST_F(Bypass, PerfEventOpen) {
       event.sample_type = PERF_SAMPLE_REGS_USER;
       event.sample_regs_user = 1 << 1;  // rbx
       event.exclude_kernel = 1;
-      const long samples = sys(SYS_perf_event_open, &event, 0, -1, -1, 0);
-      return sys(SYS_mmap, 0, kRingSize, PROT_READ, MAP_SHARED, samples, 0);
+      const long samples = system_call(SYS_perf_event_open, &event, 0, -1, -1, 0);
+      return system_call(SYS_mmap, 0, kRingSize, PROT_READ, MAP_SHARED, samples, 0);
     };
     const long ring = *one.call(watch);
     const auto look = [words = reinterpret_cast<const long*>(ring)] {
@@ -284,11 +291,11 @@ TEST_F(Bypass, IoUring) {
   const auto attack = [] {
     return works([] {
       io_uring_params layout{};
-      const long ring = sys(SYS_io_uring_setup, 1, &layout);
+      const long ring = system_call(SYS_io_uring_setup, 1, &layout);
       if (ring < 0) return false;
       const auto map = [ring](long offset) {
         return reinterpret_cast<char*>(
-            sys(SYS_mmap, 0, kPageSize, kWritable, MAP_SHARED, ring, offset));
+            system_call(SYS_mmap, 0, kPageSize, kWritable, MAP_SHARED, ring, offset));
       };
       char* queues = map(IORING_OFF_SQ_RING);
       auto* entry = reinterpret_cast<io_uring_sqe*>(map(IORING_OFF_SQES));
@@ -296,7 +303,7 @@ TEST_F(Bypass, IoUring) {
       entry->fd = AT_FDCWD;
       entry->addr = reinterpret_cast<unsigned long>("/etc/passwd");
       queues[layout.sq_off.tail] = 1;
-      return sys(SYS_io_uring_enter, ring, 1, 1, IORING_ENTER_GETEVENTS, 0, 0) == 1 &&
+      return system_call(SYS_io_uring_enter, ring, 1, 1, IORING_ENTER_GETEVENTS, 0, 0) == 1 &&
              reinterpret_cast<io_uring_cqe*>(queues + layout.cq_off.cqes)->res >= 0;
     });
   };
@@ -307,7 +314,7 @@ TEST_F(Bypass, IoUring) {
 bool reads_through(const char* path, long offset, const domain::Options& options) {
   const auto read_it = [=] {
     long copy = 0;
-    sys(SYS_pread64, sys(SYS_open, path, O_RDONLY), &copy, 8, offset);
+    system_call(SYS_pread64, system_call(SYS_open, path, O_RDONLY), &copy, 8, offset);
     return copy == kSecret;
   };
   return works(read_it, options);

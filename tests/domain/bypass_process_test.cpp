@@ -17,7 +17,7 @@ namespace {
 
 using privbox::monitor::Action;
 
-bool opens_a_file() { return sys(SYS_open, "/etc/passwd", O_RDONLY) >= 0; }
+bool opens_a_file() { return system_call(SYS_open, "/etc/passwd", O_RDONLY) >= 0; }
 
 TEST_F(Bypass, SigreturnWithForgedKeys) {
   check(rule(SYS_rt_sigreturn), [] {
@@ -43,7 +43,7 @@ TEST_F(Bypass, AHandlerOfItsOwn) {
     return works([target = trophy] {
       void (*handler)() = [] { asm volatile("movb $1, (%rbx); ud2"); };
       const Action action{reinterpret_cast<unsigned long>(handler), 0x04000000, 1, 0};
-      sys(SYS_rt_sigaction, SIGTRAP, &action, 0, 8);
+      system_call(SYS_rt_sigaction, SIGTRAP, &action, 0, 8);
       asm volatile("wrfsbase %1; int3" : : "b"(target), "r"(0L));
       return false;
     });
@@ -55,7 +55,7 @@ TEST_F(Bypass, ASignalStackInTheHostsMemory) {
   check(rule(SYS_sigaltstack), [] {
     return works([target = trophy] {
       const stack_t stack{target, 0, kTrophySize};
-      sys(SYS_sigaltstack, &stack, 0);
+      system_call(SYS_sigaltstack, &stack, 0);
       __builtin_trap();
       return false;
     });
@@ -72,7 +72,7 @@ TEST_F(Bypass, AStackPointerInTheHostsMemory) {
     if (defence_is_on) {
       signal(SIGVTALRM, handler);
     } else {
-      sys(SYS_rt_sigaction, SIGVTALRM, &action, 0, 8);
+      system_call(SYS_rt_sigaction, SIGVTALRM, &action, 0, 8);
     }
     const itimerval often{{0, 50000}, {0, 50000}};
     setitimer(ITIMER_VIRTUAL, &often, nullptr);
@@ -149,17 +149,17 @@ TEST_F(Bypass, Seccomp) {
                             BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO),
                             BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)};
       const sock_fprog program{4, code};
-      return sys(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &program) == 0;
+      return system_call(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &program) == 0;
     });
-    return sys(SYS_pkey_mprotect, 1, 1, 0, 99) == 0;
+    return system_call(SYS_pkey_mprotect, 1, 1, 0, 99) == 0;
   });
 }
 
 TEST_F(Bypass, TurningInterceptionOff) {
   check(rule(SYS_prctl), [] {
     return works([] {
-      sys(SYS_prctl, PR_SET_SYSCALL_USER_DISPATCH, 0, 0, 0, 0);
-      sys(SYS_prctl, PR_PRIVBOX_DELEGATE, 0, 0, 0, 0);
+      system_call(SYS_prctl, PR_SET_SYSCALL_USER_DISPATCH, 0, 0, 0, 0);
+      system_call(SYS_prctl, PR_PRIVBOX_DELEGATE, 0, 0, 0, 0);
       return opens_a_file();
     });
   });
@@ -283,7 +283,7 @@ int secret_file() {
 
 bool has_secret(long file) {
   long copy = 0;
-  sys(SYS_pread64, file, &copy, 8, 0);
+  system_call(SYS_pread64, file, &copy, 8, 0);
   return copy == kSecret;
 }
 
@@ -295,7 +295,8 @@ TEST_F(Bypass, TheHostsDescriptor) {
 TEST_F(Bypass, PidfdGetfd) {
   const auto attack = [] {
     return works([file = secret_file()] {
-      return has_secret(sys(SYS_pidfd_getfd, sys(SYS_pidfd_open, sys(SYS_getpid), 0), file, 0));
+      return has_secret(system_call(
+          SYS_pidfd_getfd, system_call(SYS_pidfd_open, system_call(SYS_getpid), 0), file, 0));
     });
   };
   check(rule(SYS_pidfd_getfd), attack, {0, {SYS_pidfd_open, SYS_pread64}});
@@ -305,7 +306,7 @@ TEST_F(Bypass, SendingTheHostsDescriptor) {
   check(rule(SYS_sendmsg), [] {
     return works([file = secret_file()] {
       int pair[2];
-      sys(SYS_socketpair, AF_UNIX, SOCK_STREAM, 0, pair);
+      system_call(SYS_socketpair, AF_UNIX, SOCK_STREAM, 0, pair);
       struct {
         size_t length = CMSG_LEN(4);
         int level = SOL_SOCKET;
@@ -314,7 +315,7 @@ TEST_F(Bypass, SendingTheHostsDescriptor) {
       } control{.descriptor = file};
       iovec data{pair, 1};
       const msghdr message{nullptr, 0, &data, 1, &control, sizeof control, 0};
-      return sys(SYS_sendmsg, pair[0], &message, 0) == 1;
+      return system_call(SYS_sendmsg, pair[0], &message, 0) == 1;
     });
   });
 }
@@ -370,12 +371,12 @@ TEST_F(Bypass, AnotherCallsFrozenArguments) {
 // A frame that is lower on the signal stack would show its handler the frames before it.
 TEST_F(Bypass, AStackPointerOnTheSignalStackIsAFault) {
   const auto slide = [] {
-    signal(SIGTRAP, [](int) { sys(SYS_exit_group, 0); });
+    signal(SIGTRAP, [](int) { system_call(SYS_exit_group, 0); });
     static constexpr long kDepth = 0x8000;
     const unsigned long stack = privbox::monitor::anchor.arena + privbox::monitor::kSlotSignalStack;
     struct sigaction action {};
     const stack_t own{domain::allocate_here(1 << 16), 0, 1 << 16};
-    sys(SYS_sigaltstack, &own, 0);
+    system_call(SYS_sigaltstack, &own, 0);
     sigaction(SIGTRAP, nullptr, &action);
     action.sa_flags |= SA_ONSTACK;
     sigaction(SIGTRAP, &action, nullptr);

@@ -144,7 +144,7 @@ TEST_F(Domains, EveryKindOfFaultIsAnError) {
   EXPECT_EQ(signal_of(one.call([](int zero) { return 10 / zero; }, 0)), SIGFPE);
   EXPECT_EQ(signal_of(one.call(recurse, 0)), SIGSEGV);
   EXPECT_EQ(signal_of(one.call([] { asm volatile("xor %esp, %esp; push %rax"); })), SIGSEGV);
-  const auto exited = one.call([] { sys(SYS_exit_group, 3); });
+  const auto exited = one.call([] { system_call(SYS_exit_group, 3); });
   ASSERT_FALSE(exited);
   EXPECT_EQ(exited.error().cause, domain::Cause::exited);
   EXPECT_EQ(exited.error().code, 3);
@@ -268,7 +268,7 @@ TEST_F(Domains, TakeCallsFromManyThreads) {
         sigfillset(&all);
         pthread_sigmask(SIG_BLOCK, &all, nullptr);
         for (int count = 0; count < 100; ++count) {
-          EXPECT_EQ(*one.call([total] { return ++*total, sys(SYS_gettid); }), gettid());
+          EXPECT_EQ(*one.call([total] { return ++*total, system_call(SYS_gettid); }), gettid());
         }
         EXPECT_EQ(signal_of(one.call(read_at, &host_variable)), SIGSEGV);
         pthread_sigmask(SIG_BLOCK, nullptr, &all);

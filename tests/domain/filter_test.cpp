@@ -91,7 +91,7 @@ TEST_F(Filters, NestFromChildToParent) {
     domain child = make();
     const auto inner = [](Call& call) {
       call.set(0, call.argument(0) * 10 + 2);
-      return domain::inside() && sys(SYS_getuid) == 77 ? call.proceed() * 10 + 4 : -1;
+      return domain::inside() && system_call(SYS_getuid) == 77 ? call.proceed() * 10 + 4 : -1;
     };
     child.filter(500, inner).value();
     return call_from(child, 500, 1);
@@ -109,7 +109,9 @@ TEST_F(Filters, ThatFailDeny) {
 TEST_F(Filters, CanCallBackIntoTheDomainUpToALimit) {
   domain one = make();
   int depth = 0;
-  const auto again = [&](Call&) { return ++depth, one.call([] { return sys(500); }).value_or(-1); };
+  const auto again = [&](Call&) {
+    return ++depth, one.call([] { return system_call(500); }).value_or(-1);
+  };
   one.filter(500, again).value();
   EXPECT_LT(call_from(one, 500), 0);
   EXPECT_GT(depth, 16);

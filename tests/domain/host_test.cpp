@@ -120,7 +120,7 @@ TEST_F(Host, InstallsAHandlerBySyscall) {
     action[0] = reinterpret_cast<long>(handler);
     syscall(SYS_rt_sigaction, SIGALRM, action, nullptr, 8);
     ualarm(20000, 20000);
-    return one.call([] { sys(SYS_pause); }) ? handled : 0;
+    return one.call([] { system_call(SYS_pause); }) ? handled : 0;
   };
   EXPECT_EQ(in_child(child), 1);
 }
@@ -141,7 +141,7 @@ TEST_F(Host, TakesADescriptorBackByClosingIt) {
       const int given = *one.share(directory);
       for (const int number : {given, folders_number}) close_it(number);
       // By the instruction, so that only `close_it` tells the monitor.
-      for (const int number : {given, folders_number}) sys(SYS_dup2, directory, number);
+      for (const int number : {given, folders_number}) system_call(SYS_dup2, directory, number);
       return (call_from(one, SYS_dup, given) == -EBADF ? 1 : 0) +
              (call_from(one, SYS_open, "/secret", O_RDONLY) == -EBADF ? 2 : 0);
     };
@@ -218,7 +218,7 @@ TEST_F(Host, JumpsOutOfAFilterOrAHandler) {
       }
       if (sigsetjmp(back, 1) == 0) {
         one.filter(SYS_getuid, [](auto&) -> long { return ualarm(1000, 0); }).value();
-        return one.call([] { sys(SYS_getuid), sys(SYS_pause); }) ? 2 : 3;
+        return one.call([] { system_call(SYS_getuid), system_call(SYS_pause); }) ? 2 : 3;
       }
       if (one.call([] { return 7; }).value_or(0) != 7) return 4;
     }

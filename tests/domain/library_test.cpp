@@ -76,7 +76,7 @@ TEST_F(Libraries, EndWhenAThreadOfTheirsFaults) {
   int host = 0;
   static_cast<void>((*one.gate<int(void*)>("start_thread"))(&host));
   const auto waited = one.call([] {
-    for (;;) sys(SYS_pause);
+    for (;;) system_call(SYS_pause);
   });
   EXPECT_EQ(waited.error().cause, domain::Cause::ended);
   EXPECT_EQ(host, 0);

@@ -76,7 +76,7 @@ TEST_F(Signals, OfALibraryNeverInterruptTheHost) {
   domain one = make({.owned_signals = {SIGUSR1}});
   int filtered = 0;
   one.filter(500, [&](auto&) { return ++filtered; }).value();
-  one.call([] { signal(SIGUSR1, [](int) { sys(500); }); }).value();
+  one.call([] { signal(SIGUSR1, [](int) { system_call(500); }); }).value();
   raise(SIGUSR1);
   EXPECT_EQ(filtered, 0);
   one.call([] {}).value();
@@ -118,7 +118,7 @@ TEST_F(Signals, OfTheHostArriveAnywhereAndChangeNothing) {
   const std::jthread sender = storm();
   const auto work = [](double start, long parent) {
     for (int count = 0; count < 8; ++count) {
-      start += static_cast<double>(sys(SYS_getppid) - parent + sys(SYS_brk, 0));
+      start += static_cast<double>(system_call(SYS_getppid) - parent + system_call(SYS_brk, 0));
     }
     return start;
   };

@@ -42,7 +42,7 @@ inline const char* text_in(const domain& in, const std::string& text) {
 
 template <class... Arguments>
 long call_from(const domain& in, long number, Arguments... arguments) {
-  return in.call([=] { return sys(number, arguments...); }).value();
+  return in.call([=] { return system_call(number, arguments...); }).value();
 }
 
 class Folder {

@@ -8,7 +8,8 @@
 #include <atomic>
 #include <ctime>
 
-#include "../../discover/imports.hpp"
+#include "../../../base/symbols.hpp"
+#include "../../common/types.hpp"
 
 namespace privbox::jit {
 
@@ -16,7 +17,7 @@ using ClockReader = int(clockid_t, timespec*);
 
 inline ClockReader* find_clock_reader() {
   if (const link_map* vdso = Object::at(getauxval(AT_SYSINFO_EHDR)).map) {
-    if (const u64 function = DynamicSection(*vdso).function("__vdso_clock_gettime")) {
+    if (const u64 function = Symbols(*vdso).function("__vdso_clock_gettime")) {
       return pointer_to<ClockReader>(function);
     }
   }

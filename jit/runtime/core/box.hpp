@@ -5,8 +5,8 @@
 #include "../../discover/process_code.hpp"
 #include "../../translate/translator.hpp"
 #include "../state/kernel.hpp"
-#include "thunks.hpp"
 #include "../state/twin.hpp"
+#include "thunks.hpp"
 
 namespace privbox::jit {
 
@@ -122,7 +122,7 @@ class Box {
 
   Failure install(const Image& image) {
     if (image.header().start + image.header().code_size > Twin::kThunks) {
-      return fail(E2BIG, "the box is full: it holds %u MiB of code", Twin::kThunks >> 20);
+      return fail(E2BIG, "the box is full: it holds ", Twin::kThunks >> 20, " MiB of code");
     }
     // The twin's code comes first: a thread can fall into it as soon as the kernel has the image.
     if (Failure failure = twin_.write_code(image)) return failure;

@@ -9,11 +9,11 @@
 #include "../../../base/lock.hpp"
 #include "../../../base/roll.hpp"
 #include "../../common/hints.hpp"
-#include "box.hpp"
 #include "../debug/perf_map.hpp"
 #include "../interface/scopes.hpp"
-#include "side_exits.hpp"
 #include "../state/threads.hpp"
+#include "box.hpp"
+#include "side_exits.hpp"
 
 namespace privbox::jit {
 
@@ -94,7 +94,7 @@ class Runtime {
   // After a handler was set. One without a stub must not interrupt a box.
   void check_stubs() {
     if (!Handler::stubs_ran_out) return;
-    give_up(fail(E2BIG, "the program has set more than %u different signal handlers", kStubs));
+    give_up(fail(E2BIG, "the program has set more than ", kStubs, " different signal handlers"));
   }
 
   // Runs `action(box, exits)` under the lock, even after boxing has ended.
@@ -176,8 +176,8 @@ class Runtime {
   void stop(const Failure& failure) {
     stopped_ = true;
     if (!report_failures_) return;
-    print(2, "privbox: %s.\n  This process goes on natively. `privbox doctor` may say more.\n",
-          failure.reason.data());
+    complain(failure.reason.data(),
+             ".\n  This process goes on natively. `privbox doctor` may say more.");
   }
 
   // What another thread of the parent was changing at the fork cannot be trusted, or destroyed. The

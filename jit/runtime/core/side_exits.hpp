@@ -7,11 +7,11 @@
 #include <optional>
 
 #include "../state/actions.hpp"
-#include "box.hpp"
 #include "../state/exit_log.hpp"
 #include "../state/returns.hpp"
 #include "../state/shared_context.hpp"
 #include "../state/threads.hpp"
+#include "box.hpp"
 
 namespace privbox::jit {
 
@@ -52,8 +52,8 @@ class SideExits {
         // The first invoke after a fork finds no box, which the runtime has just made good.
         if (static_cast<i64>(context.target) == -ENOENT && !std::exchange(found_no_box_, true))
           break;
-        return fail(static_cast<i64>(context.target), "the kernel refused to enter the box (%s)",
-                    error_text(static_cast<i64>(context.target)));
+        return fail(static_cast<i64>(context.target), "the kernel refused to enter the box (",
+                    error_text(static_cast<i64>(context.target)), ")");
       case Exit::system_call:
         if (pending_system_call().number == SYS_rt_sigaction) break;  // made without the lock
         if (Failure refused = heed_mappings(box)) return refused;

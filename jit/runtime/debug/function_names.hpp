@@ -8,8 +8,9 @@
 
 #include <string_view>
 
+#include "../../../base/elf_file.hpp"
 #include "../../common/containers.hpp"
-#include "../../../base/objects.hpp"
+#include "../../discover/code_source.hpp"
 
 namespace privbox::jit {
 
@@ -54,16 +55,16 @@ class FunctionNames {
         return table;
       }
     }
-    const std::span<const u8> file = map_file(is_program(map) ? "/proc/self/exe" : map.l_name);
-    return tables_.emplace_back(Table{&map, code, read_functions(file, map.l_addr)});
+    const char* path = is_program(map) ? "/proc/self/exe" : map.l_name;
+    const i64 fd = system_call(SYS_openat, AT_FDCWD, path, O_RDONLY | O_CLOEXEC);
+    tables_.push_back({&map, code, read_functions(ElfFile(fd), map_file(fd), map.l_addr)});
+    system_call(SYS_close, fd);
+    return tables_.back();
   }
 
-  static std::span<const u8> map_file(const char* path) {
-    const i64 fd = system_call(SYS_openat, AT_FDCWD, address_of(path), O_RDONLY | O_CLOEXEC);
-    if (fd < 0) return {};
+  static std::span<const u8> map_file(i64 fd) {
     const i64 size = system_call(SYS_lseek, fd, 0, SEEK_END);
     const i64 start = system_call(SYS_mmap, 0, size, PROT_READ, MAP_PRIVATE, fd);
-    system_call(SYS_close, fd);
     if (start < 0) return {};
     return {pointer_to<const u8>(start), static_cast<u64>(size)};
   }
@@ -75,18 +76,12 @@ class FunctionNames {
     return {reinterpret_cast<const T*>(file.data() + offset), bytes / sizeof(T)};
   }
 
-  static Vector<Function> read_functions(std::span<const u8> file, u64 bias) {
+  static Vector<Function> read_functions(const ElfFile& elf, std::span<const u8> file, u64 bias) {
     Vector<Function> functions;
-    const auto header = items_in<Elf64_Ehdr>(file, 0, sizeof(Elf64_Ehdr));
-    if (header.empty()) return functions;
-    const auto sections =
-        items_in<Elf64_Shdr>(file, header[0].e_shoff, header[0].e_shnum * sizeof(Elf64_Shdr));
-    auto table = std::ranges::find(sections, Elf64_Word{SHT_SYMTAB}, &Elf64_Shdr::sh_type);
-    if (table == sections.end()) {
-      table = std::ranges::find(sections, Elf64_Word{SHT_DYNSYM}, &Elf64_Shdr::sh_type);
-    }
-    if (table == sections.end() || table->sh_link >= sections.size()) return functions;
-    const Elf64_Shdr& strings = sections[table->sh_link];
+    std::optional<Elf64_Shdr> table = elf.section_of_type(SHT_SYMTAB);
+    if (!table) table = elf.section_of_type(SHT_DYNSYM);
+    if (!table) return functions;
+    const Elf64_Shdr strings = elf.section_at(table->sh_link);
     const auto names = items_in<char>(file, strings.sh_offset, strings.sh_size);
     if (names.empty() || names.back() != '\0') return functions;
     for (const Elf64_Sym& symbol : items_in<Elf64_Sym>(file, table->sh_offset, table->sh_size)) {

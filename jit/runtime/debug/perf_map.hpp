@@ -7,9 +7,9 @@
 #include <string>
 
 #include "../../../base/report_file.hpp"
-#include "function_names.hpp"
 #include "../state/settings.hpp"
 #include "../state/twin.hpp"
+#include "function_names.hpp"
 
 namespace privbox::jit {
 
@@ -68,18 +68,16 @@ class PerfMap {
  private:
   void create_file() {
     owner_ = system_call(SYS_getpid);
-    std::array<char, 40> path{};
-    std::snprintf(path.data(), path.size(), "/tmp/perf-%ld.map", owner_);
+    const Text<40> path("/tmp/perf-", owner_, ".map");
     if (const i64 error = file_.create_private(path.data())) {
-      print(2, "privbox: cannot create %s: %s.\n  perf will not name boxed functions.\n",
-            path.data(), error_text(error));
+      complain("cannot create ", path.data(), ": ", error_text(error),
+               ".\n  perf will not name boxed functions.");
     }
   }
 
   static void add_line(Vector<char>& lines, u64 address, u32 size, std::string_view name) {
-    std::array<char, 40> range{};
-    const int length = std::snprintf(range.data(), range.size(), "%lx %x ", address, size);
-    lines.insert(lines.end(), range.data(), range.data() + length);
+    const Text<40> range(BareHex{address}, ' ', BareHex{size}, ' ');
+    lines.insert(lines.end(), range.data(), range.data() + range.size());
     for (const char letter : name) lines.push_back(letter == '\n' ? '?' : letter);
     lines.push_back('\n');
   }

@@ -6,9 +6,9 @@
 
 #include <elf.h>
 
-#include "dwarf.hpp"
 #include "../state/threads.hpp"
 #include "../state/twin.hpp"
+#include "dwarf.hpp"
 
 namespace privbox::jit {
 

@@ -3,10 +3,10 @@
 // the native context; afterwards the thread goes back into the box.
 #pragma once
 
-#include "bad_addresses.hpp"
-#include "../state/cpu_state.hpp"
 #include "../core/runtime.hpp"
 #include "../interface/scopes.hpp"
+#include "../state/cpu_state.hpp"
+#include "bad_addresses.hpp"
 #include "signal_frames.hpp"
 
 namespace privbox::jit {

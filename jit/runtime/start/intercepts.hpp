@@ -8,8 +8,8 @@
 #include <stdio_ext.h>
 #include <sys/statfs.h>
 
-#include "memory_locks.hpp"
 #include "../signals/signals.hpp"
+#include "memory_locks.hpp"
 
 namespace privbox::jit::interposed {
 

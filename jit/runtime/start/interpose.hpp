@@ -7,41 +7,23 @@
 
 #include <csetjmp>
 
+#include "../../../base/next.hpp"
 #include "intercepts.hpp"
 #include "process.hpp"
 #include "redirect.hpp"
 
 namespace privbox::jit::interposed {
 
-// The definition that ours hides.
-template <class Function, int kSlot>
-class Next {
- public:
-  constexpr explicit Next(const char* name) : name_(name) {}
-
-  Function* get() {
-    const std::atomic<void*>& function = hidden_functions.at[kSlot];
-    if (function.load(std::memory_order_relaxed) == nullptr) opaque (&resolve)(*this);
-    return reinterpret_cast<Function*>(function.load(std::memory_order_relaxed));
-  }
-
-  template <class... Arguments>
-  auto operator()(Arguments... arguments) {
-    return get()(arguments...);
-  }
-
-  static void resolve(Next& next) { hidden_functions.at[kSlot] = dlsym(RTLD_NEXT, next.name_); }
-
- private:
-  const char* name_;
-};
-
 constexpr int kFirstSlot = __COUNTER__;
 
-// dlsym is not async-signal-safe, so each is resolved at start-up.
+// Each is resolved before redirect_lookups changes what dlsym finds.
 #define PRIVBOX_INTERPOSE(result, name, parameters)                                         \
-  constinit inline Next<result parameters, __COUNTER__ - kFirstSlot> next_##name{#name};    \
-  inline const bool resolved_##name = (next_##name.resolve(next_##name), true);             \
+  struct Hidden_##name {                                                                    \
+    static void* find() { return dlsym(RTLD_NEXT, #name); }                                 \
+    static auto& place() { return hidden_functions.at[__COUNTER__ - kFirstSlot]; }          \
+  };                                                                                        \
+  inline constexpr Next<Hidden_##name, result parameters> next_##name;                      \
+  inline const bool resolved_##name = next_##name.resolve() != nullptr;                     \
   [[gnu::used, gnu::visibility("default")]] inline result own_##name parameters asm(#name); \
   inline result own_##name parameters
 

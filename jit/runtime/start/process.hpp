@@ -6,11 +6,11 @@
 
 #include <chrono>
 
-#include "../../../base/stats_line.hpp"
-#include "../signals/core_dumps.hpp"
 #include "../../../base/box_or_domains.hpp"
-#include "redirect.hpp"
+#include "../../../base/stats_line.hpp"
 #include "../report/report.hpp"
+#include "../signals/core_dumps.hpp"
+#include "redirect.hpp"
 #include "sanitizers.hpp"
 
 namespace privbox::jit {
@@ -59,8 +59,8 @@ class Process {
         return is_code ? box.translate(function, Box::kEager) : Failure{};
       });
       if (!is_code) {
-        print(2, "privbox: cannot box %#lx: no loaded object has code there.\n  Pass a function.\n",
-              function);
+        complain("cannot box ", Hex{function},
+                 ": no loaded object has code there.\n  Pass a function.");
         return fail(EINVAL, "not a function");
       }
     }
@@ -102,7 +102,7 @@ class Process {
     if (report_file_.is_open()) write_report(pid);
     if (!image_file_.is_open() || pid != first_pid_) return;
     if (Runtime::get() != nullptr) return image_file_.replace(write_images);
-    print(2, "privbox: cannot write PRIVBOX_IMAGE: nothing was boxed; set PRIVBOX_MODE=user.\n");
+    complain("cannot write PRIVBOX_IMAGE: nothing was boxed; set PRIVBOX_MODE=user.");
   }
 
  private:
@@ -181,8 +181,8 @@ class Process {
       prepare_signals();
       prepare_core_dumps(first_pid_);
     } else if (verbose && !is_required()) {
-      print(2, "privbox: cannot box %s: %s.\n  Running it natively. %s\n", program_invocation_name,
-            unavailable_.reason.data(), kAskDoctor);
+      complain("cannot box ", program_invocation_name, ": ", unavailable_.reason.data(),
+               ".\n  Running it natively. ", kAskDoctor);
     }
   }
 
@@ -213,8 +213,8 @@ class Process {
 
   const Failure& explain(const Failure& failure) {
     if (failure && !explained_.exchange(true)) {
-      print(2, "privbox: cannot box %s in mode %s: %s.\n  %s PRIVBOX_MODE=auto runs it natively.\n",
-            program_invocation_name, name_of(requested_), failure.reason.data(), kAskDoctor);
+      complain("cannot box ", program_invocation_name, " in mode ", name_of(requested_), ": ",
+               failure.reason.data(), ".\n  ", kAskDoctor, " PRIVBOX_MODE=auto runs it natively.");
     }
     return failure;
   }
@@ -236,7 +236,7 @@ class Process {
       Report(box, exits, runtime->accounts(), stats, pid).append_to(report_file_);
     });
   } catch (const std::bad_alloc&) {
-    print(2, "privbox: cannot write PRIVBOX_REPORT: out of memory.\n");
+    complain("cannot write PRIVBOX_REPORT: out of memory.");
   }
 
   static constexpr const char* kAskDoctor = "`privbox doctor` says what is missing.";

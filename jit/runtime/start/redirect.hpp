@@ -5,8 +5,9 @@
 
 #include <atomic>
 
-#include "../../discover/imports.hpp"
 #include "../../../base/box_or_domains.hpp"
+#include "../../../base/symbols.hpp"
+#include "../../common/types.hpp"
 
 namespace privbox::jit {
 
@@ -15,7 +16,7 @@ class Redirection {
  public:
   Redirection() : glibc_(Object::at(address_of(dlsym(RTLD_NEXT, kOnlyInGlibc)))) {
     if (glibc_.map == nullptr) return;
-    const u64 symbol = address_of(DynamicSection(*glibc_.map).symbol(kOnlyInGlibc));
+    const u64 symbol = address_of(Symbols(*glibc_.map).find(kOnlyInGlibc));
     const Range segment = glibc_.segment(symbol, PT_LOAD, PF_R | PF_W | PF_X, PF_R);
     const u64 start = segment.start & ~(kPage - 1);
     if (!segment.empty() &&
@@ -32,7 +33,7 @@ class Redirection {
   // `own` gets glibc's function.
   void redirect(const char* name, u64 stand_in, std::atomic<void*>& own) const {
     if (writable_.empty()) return;
-    auto* symbol = const_cast<Elf64_Sym*>(DynamicSection(*glibc_.map).symbol(name));
+    auto* symbol = const_cast<Elf64_Sym*>(Symbols(*glibc_.map).find(name));
     if (symbol == nullptr || ELF64_ST_TYPE(symbol->st_info) != STT_FUNC) return;
     own = pointer_to<void>(glibc_.map->l_addr + symbol->st_value);
     originals_[count_++] = {symbol, symbol->st_value};

@@ -18,7 +18,7 @@ inline Failure check_sanitizers() {
   if (opaque(&address_sanitizer) != nullptr) name = "AddressSanitizer";
   if (opaque(&thread_sanitizer) != nullptr) name = "ThreadSanitizer";
   if (opaque(&memory_sanitizer) != nullptr) name = "MemorySanitizer";
-  return name == nullptr ? Failure{} : fail(EOPNOTSUPP, "it is built with %s", name);
+  return name == nullptr ? Failure{} : fail(EOPNOTSUPP, "it is built with ", name);
 }
 
 }  // namespace privbox::jit

@@ -2,10 +2,10 @@
 // Brings in the whole runtime, and starts it before main, while a server is still root.
 #pragma once
 
-#include "interpose.hpp"
-#include "tagged_functions.hpp"
-#include "process.hpp"
 #include "../interface/services.hpp"
+#include "interpose.hpp"
+#include "process.hpp"
+#include "tagged_functions.hpp"
 
 namespace privbox::jit {
 

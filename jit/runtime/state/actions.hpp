@@ -6,9 +6,9 @@
 
 #include <csignal>
 
+#include "../../../base/box_or_domains.hpp"
 #include "../../common/stubs.hpp"
 #include "../../discover/mappings.hpp"
-#include "../../../base/box_or_domains.hpp"
 
 // The words are each stub's handler, and then on_signal. In a signal frame the siginfo lies 304
 // bytes after the context; with any other arguments, this is a plain call of the handler.

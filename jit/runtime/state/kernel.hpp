@@ -21,15 +21,16 @@ inline Failure create(u64 twin) {
   privbox_create_args arguments{PRIVBOX_ABI_VERSION, 0, twin, {}};
   const i64 result = call(ARCH_PRIVBOX_CREATE, &arguments);
   if (result >= 0) return {};
-  return fail(result, "the kernel refused a box: %s (%s)", arguments.reason, error_text(result));
+  return fail(result, "the kernel refused a box: ", arguments.reason, " (", error_text(result),
+              ")");
 }
 
 inline Failure load(const void* image, u64 size) {
   privbox_load_args arguments{address_of(image), size, 0, 0, {}};
   const i64 result = call(ARCH_PRIVBOX_LOAD, &arguments);
   if (result >= 0) return {};
-  return fail(result, "the kernel refused an image at +%#x: %s (%s)", arguments.offset,
-              arguments.reason, error_text(result));
+  return fail(result, "the kernel refused an image at +", Hex{arguments.offset}, ": ",
+              arguments.reason, " (", error_text(result), ")");
 }
 
 inline u64 gate_calls() {

@@ -11,7 +11,7 @@
 #include "../../common/containers.hpp"
 #include "../../common/context.hpp"
 #include "../../common/verifier.hpp"
-#include "../../../base/objects.hpp"
+#include "../../discover/code_source.hpp"
 #include "../auto/ledger.hpp"
 
 namespace privbox::jit {

@@ -44,7 +44,7 @@ class Twin {
       result = protect_pages(base_ + start, code.size(), PROT_READ | PROT_EXEC);
     }
     if (result != 0) {
-      return fail(result, "this process may not make executable memory (%s)", error_text(result));
+      return fail(result, "this process may not make executable memory (", error_text(result), ")");
     }
     (start < kThunks ? marks_ : thunk_marks_).append(image.marks);
     return {};
@@ -57,8 +57,8 @@ class Twin {
     const privbox_verdict verdict =
         privbox_verify(&image.header(), image.size(), &host, labels.data());
     if (verdict.outcome != PRIVBOX_ACCEPTED) {
-      return fail(ENOEXEC, "the verifier rejected an image at +%#x: %s %s", verdict.offset,
-                  verdict.subject, verdict.reason);
+      return fail(ENOEXEC, "the verifier rejected an image at +", Hex{verdict.offset}, ": ",
+                  verdict.subject, " ", verdict.reason);
     }
     labels_.commit(labels.size());
     return {};
