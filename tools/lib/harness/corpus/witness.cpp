@@ -5,7 +5,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "../../../jit/common/hints.hpp"
+#include "../../../../jit/common/hints.hpp"
 
 namespace {
 
