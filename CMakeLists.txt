@@ -60,9 +60,10 @@ endif()
 
 add_subdirectory(cli)
 if(BUILD_TESTING)
+  include(tests/support/python.cmake)
   foreach(part IN ITEMS examples integrations benchmarks
       tests/base tests/batch tests/verifier tests/kernel tests/vault_kernel tests/library tests/domain
-      tests/tools tests/ship tests/vault)
+      tests/cli tests/integrations tests/benchmarks tests/tools tests/ship tests/vault)
     add_subdirectory(${part})
   endforeach()
 endif()

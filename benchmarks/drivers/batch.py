@@ -6,12 +6,13 @@ import subprocess
 from collections.abc import Sequence
 from typing import Any
 
+from harness.common import HarnessError, built, environment, guest_command, say, unpacked
+from harness.demo.box import describe_machine
+from harness.servers import SERVERS
+from harness.uring import offers_uring
+
 from . import projection
-from .bench_report import table
-from .common import HarnessError, built, environment, guest_command, say, unpacked
-from .demo import describe_machine
-from .servers import SERVERS
-from .uring import offers_uring
+from .report import table
 
 HEADLINE = "50"
 SHAPES = {

@@ -9,8 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .bench_report import table
-from .common import (
+from harness.common import (
     SKIPPED,
     HarnessError,
     built,
@@ -19,9 +18,12 @@ from .common import (
     guest_command,
     json_output,
     module_command,
+    python_command,
     run_main,
     say,
 )
+
+from .report import table
 
 Sides = dict[str, dict[str, float]]
 WAYS = ("dispatch", "delegate")
@@ -72,10 +74,12 @@ def measure(rounds: int, seconds: int) -> Sides:
 def collect(quick: bool, use_guest: bool) -> dict[str, Any]:
     say("    measured: domain")
     efforts = ("5", "1") if quick else ("100", "5")
-    results = {"measured": json_output(module_command("bench_domain", *efforts))}
+    results = {"measured": json_output(python_command("-m", "drivers.domain", *efforts))}
     if use_guest:
         say("    emulated: domain")
-        command = guest_command(module_command("bench_domain", "2", "1"), "--icount", "--pti", "on")
+        command = guest_command(
+            python_command("-m", "drivers.domain", "2", "1"), "--icount", "--pti", "on"
+        )
         results["emulated"] = json_output(command)
         check_instruction_clock(results["emulated"]["none"]["thousand_nops"])
     return results

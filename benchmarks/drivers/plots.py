@@ -6,8 +6,8 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from .bench_report import SIDES
-from .bench_runs import Results
+from .report import SIDES
+from .runs import Results
 
 COLOURS = dict(zip(SIDES, ("tab:gray", "tab:blue", "tab:orange"), strict=True))
 Ratios = dict[str, dict[str, float]]

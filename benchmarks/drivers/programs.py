@@ -6,9 +6,10 @@ import resource
 import shlex
 from pathlib import Path
 
-from .bench_runs import Results
-from .common import say
-from .launcher import Outcome, boxed, check_same, outcome_of, output_of
+from harness.common import say
+from harness.launcher import Outcome, boxed, check_same, outcome_of, output_of
+
+from .runs import Results
 
 LUA = """local function fib(n) if n < 2 then return n end return fib(n - 1) + fib(n - 2) end
 local t = {} for i = 1, 1500000 do t[i] = tostring(i * 7919 % 100003) end

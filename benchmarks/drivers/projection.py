@@ -9,7 +9,7 @@ import dataclasses
 import functools
 from typing import Any
 
-from .common import built, json_output
+from harness.common import built, json_output
 
 
 def _ask(question: str, *numbers: float) -> Any:

@@ -6,8 +6,9 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .bench_runs import Figures, Results
-from .common import print_table
+from harness.common import print_table
+
+from .runs import Figures, Results
 
 SIDES = ("stock", "boxed", "io_uring")
 LEVELS = ("none", "spap", "boxed")

@@ -11,13 +11,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from . import bench_batch, bench_domain, bench_report, bench_runs, bench_vault, projection
-from .bench_programs import measure_programs
-from .bench_runs import Results, calls_command, servers_command
-from .common import BUILD, check_instruction_clock, run_main, say
-from .demo import describe_cpu
-from .measure import footprint
-from .servers import SERVERS
+from harness.common import BUILD, check_instruction_clock, run_main, say
+from harness.demo.box import describe_cpu
+from harness.measure import footprint
+from harness.servers import SERVERS
+
+from . import batch, domain, projection, report, runs, vault
+from .programs import measure_programs
+from .runs import Results, calls_command, servers_command
 
 IN_PROCESS = ("getppid", "read_write", "sqlite")
 SERVED = ("io_server", *SERVERS)
@@ -40,9 +41,9 @@ class Plan:
         pattern = f"^({'|'.join(['known_loop', 'getppid', *names])})/"
         say(f"    {label}: {', '.join(names) or 'getppid'}")
         command = calls_command(mode, pattern, effort, 0.005 if counting else 0.02)
-        report = bench_runs.run(command, vm_options, self.output / f"{label}-calls.json")
+        report = runs.run(command, vm_options, self.output / f"{label}-calls.json")
         self.context = self.context or report["context"]
-        results = bench_runs.reduce_calls(report)
+        results = runs.reduce_calls(report)
         for name in self.workloads:
             if name not in SERVED:
                 continue
@@ -50,8 +51,8 @@ class Plan:
             pattern = "^io_server/compute_us:1/" if counting and name == "io_server" else f"^{name}"
             rounds = effort * (15 if name in SERVERS and not counting else 1)
             command = servers_command(mode, pattern, rounds, 20 if counting or self.quick else 1000)
-            report = bench_runs.run(command, vm_options, self.output / f"{label}-{name}.json")
-            results |= bench_runs.reduce_servers(report)
+            report = runs.run(command, vm_options, self.output / f"{label}-{name}.json")
+            results |= runs.reduce_servers(report)
         return results
 
 
@@ -80,8 +81,8 @@ def project(measured: Results, emulated: Results, ghz: float) -> dict[str, Any]:
 
 
 def sides_of(
-    times: dict[str, bench_runs.Figures],
-    counts: dict[str, bench_runs.Figures],
+    times: dict[str, runs.Figures],
+    counts: dict[str, runs.Figures],
     compute_ns: float,
 ) -> dict[str, projection.Side]:
     """Stock and boxed make the same calls, and differ by the sandbox's user time alone."""
@@ -99,7 +100,7 @@ def sides_of(
         sides["spap"] = projection.Side(stock_ns + spap_ns, calls, gate_calls)
         sides["none"] = projection.Side(stock_ns, calls, gate_calls)
     if "io_uring" in times and "io_uring" in counts:
-        ring_calls = bench_report.crossings("io_uring", counts)
+        ring_calls = report.crossings("io_uring", counts)
         sides["io_uring"] = projection.Side(times["io_uring"]["cpu_ns"] - compute_ns, ring_calls)
     return sides
 
@@ -134,8 +135,8 @@ def collect(plan: Plan, use_guest: bool) -> dict[str, Any]:
     if use_guest and "auto" in plan.workloads:
         say("    emulated: auto")
         command = calls_command("auto", "^rare_calls/", 1, 0.5)
-        report = bench_runs.run(command, ["--icount"], plan.output / "emulated-auto.json")
-        results["auto"] = bench_runs.reduce_calls(report)
+        report = runs.run(command, ["--icount"], plan.output / "emulated-auto.json")
+        results["auto"] = runs.reduce_calls(report)
     if host_offers_ring_0():
         results["direct"] = plan.run("direct", "kernel", None)
     elif use_guest and has_hardware_virtualization():
@@ -172,22 +173,22 @@ def main() -> int:
     plan = Plan(boxed, options.output, options.quick)
     results: dict[str, Any] = {}
     if "batch" in workloads:
-        results["batch"] = bench_batch.collect(options.quick, not options.no_guest, options.preload)
+        results["batch"] = batch.collect(options.quick, not options.no_guest, options.preload)
     if boxed:
         results |= collect(plan, not options.no_guest)
     if "domain" in workloads:
-        bench_domain.run(options.output, options.quick, not options.no_guest)
+        domain.run(options.output, options.quick, not options.no_guest)
     if "vault" in workloads:
-        results["vault"] = bench_vault.collect(options.output, options.quick, not options.no_guest)
+        results["vault"] = vault.collect(options.output, options.quick, not options.no_guest)
     (options.output / "results.json").write_text(json.dumps(results, indent=1) + "\n")
     if "batch" in results:
-        bench_batch.print_report(results["batch"])
+        batch.print_report(results["batch"])
     if boxed:
-        bench_report.print_report(results)
+        report.print_report(results)
     if "vault" in results:
-        bench_vault.print_report(results["vault"])
+        vault.print_report(results["vault"])
     if boxed and not options.no_plots:
-        from .bench_plots import plot  # matplotlib is needed only here
+        from .plots import plot  # matplotlib is needed only here
 
         plot(results, options.output)
     print(f"\nThe results are in {options.output}/")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .common import HarnessError, built, environment, guest_command, say
+from harness.common import HarnessError, built, environment, guest_command, say
 
 Figures = dict[str, float]
 Results = dict[str, dict[str, Figures]]

@@ -11,22 +11,21 @@ import ssl
 from pathlib import Path
 from typing import Any
 
-from . import bench_runs
-from .common import (
+from harness.common import (
     HarnessError,
     built,
     check_instruction_clock,
     guest_command,
     json_output,
-    module_command,
     print_table,
     process_cpu_ns,
+    python_command,
     run_main,
     say,
     unpacked,
 )
-from .servers import LOOPBACK, PATIENCE_SECONDS
-from .vault_servers import (
+from harness.servers import LOOPBACK, PATIENCE_SECONDS
+from harness.vault_servers import (
     KEY_OPTIONS,
     TLS_VERSIONS,
     Identity,
@@ -35,6 +34,8 @@ from .vault_servers import (
     new_identities,
     serving,
 )
+
+from . import runs
 
 COUNTING = ["--icount", "--pti", "on"]
 PRIVCALL_CYCLES = 382  # LOTRx86's figure for the ring crossings, on an Intel CPU
@@ -87,7 +88,7 @@ def time_calls(
     """The fastest repetition of each benchmark in ns, and the clock rate in GHz."""
     command = [str(built("bin/bench-vault")), f"--benchmark_min_time={seconds}"]
     command.append(f"--benchmark_repetitions={3 if vm_options else 15}")
-    report = bench_runs.run(command, vm_options, raw)
+    report = runs.run(command, vm_options, raw)
     times: dict[str, float] = {}
     for entry in report["benchmarks"]:
         if entry["run_type"] == "iteration":
@@ -111,7 +112,7 @@ def collect(output: Path, quick: bool, use_guest: bool) -> dict[str, Any]:
     unpacked("nginx")
     with new_identities() as keys:
         times = BLINDING_PERIOD * (1 if quick else 2)
-        command = module_command("bench_vault", str(keys), str(times))
+        command = python_command("-m", "drivers.vault", str(keys), str(times))
         results["handshakes"] = json_output(guest_command(command, *COUNTING))
     return results
 

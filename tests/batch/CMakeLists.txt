@@ -23,11 +23,5 @@ privbox_guest_test(batch.boxed env PRIVBOX_MODE=kernel PRIVBOX_BATCH_LEAST=1 sh 
 add_executable(batch_subject subject.c)
 target_link_libraries(batch_subject PRIVATE privbox::c privbox::batch seccomp)
 
-find_program(PRIVBOX_PYTHON python3 HINTS /usr/bin REQUIRED)
-foreach(class IN ITEMS Calls Uring)
-  string(TOLOWER batch.programs.${class} name)
-  add_test(NAME ${name}
-    COMMAND ${PRIVBOX_PYTHON} -B ${CMAKE_CURRENT_SOURCE_DIR}/test_programs.py --verbose ${class})
-  set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "\nOK \\(skipped=" ENVIRONMENT
-    "PYTHONPATH=${PROJECT_SOURCE_DIR}/tools/lib;PRIVBOX_BUILD_DIR=${PROJECT_BINARY_DIR}")
-endforeach()
+privbox_python_cases(batch.programs.calls test_programs.py Calls)
+privbox_python_cases(batch.programs.uring test_programs.py Uring)

@@ -8,10 +8,10 @@ import unittest
 from pathlib import Path
 from unittest import mock
 
-from harness import projection
-from harness.bench_batch import HEADLINE, SHAPES, compare, nginx_option, project
+from drivers import projection
+from drivers.batch import HEADLINE, SHAPES, compare, nginx_option, project
 from harness.common import built
-from harness.demo_batch import verdict
+from harness.demo.batch import verdict
 from harness.uring import offers_uring
 
 BRIEFLY = ["--starts=1", "--rounds=2", "--slice_ms=10", "--warm_ms=20"]

@@ -7,9 +7,9 @@ import tempfile
 import unittest
 from pathlib import Path
 
-from harness.bench_batch import HEADLINE, count_in_guest
-from harness.bench_runs import reduce_servers, run, servers_command
-from harness.common import built, environment, module_command
+from drivers.batch import HEADLINE, count_in_guest
+from drivers.runs import reduce_servers, run, servers_command
+from harness.common import built, environment, python_command
 
 
 class BenchTest(unittest.TestCase):
@@ -18,7 +18,7 @@ class BenchTest(unittest.TestCase):
 
     def test_from_measurement_to_projection(self):
         options = ["--quick", "--no-plots", f"--output={self.output}", "read_write", "sqlite"]
-        subprocess.run(module_command("bench", *options), check=True)
+        subprocess.run(python_command("-m", "drivers.run", *options), check=True)
         results = json.loads((self.output / "results.json").read_text())
         emulated = results["emulated"]
         self.assertAlmostEqual(emulated["getppid"]["boxed"]["gate_calls"], 1, 2)

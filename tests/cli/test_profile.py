@@ -7,7 +7,7 @@ import unittest
 
 from run_support import SubjectTest, privbox
 
-from harness import projection
+from drivers import projection
 
 LOOP = re.compile(
     r"^(?P<name>\S.*)\n(?P<callers>(    under .*\n)*)"

@@ -144,7 +144,7 @@ class RunTest(SubjectTest):
         self.assert_fails(privbox("run", "--mode", "fast", "--", "true"), 2, 'unknown mode "fast"')
 
     def test_stock_kernel(self):
-        if privbox("run", "--mode", "kernel", "--", "true").status == 0:
+        if Path("/proc/self/privbox").exists():
             self.skipTest("this kernel has the patch")
         for scope in ([], ["--all"]):
             outcome = privbox("run", "--mode", "kernel", *scope, "--", "echo", "ran")

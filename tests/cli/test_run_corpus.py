@@ -7,15 +7,15 @@ import unittest
 from pathlib import Path
 
 from harness.common import SKIPPED, HarnessError, UnavailableError, module_command
-from harness.corpus_csmith import check_stayed_boxed
-from harness.corpus_programs import QUICK
-from harness.corpus_samples import read_samples, require_perf, sampled
+from harness.corpus.csmith import check_stayed_boxed
+from harness.corpus.programs import QUICK
+from harness.corpus.samples import read_samples, require_perf, sampled
 from harness.launcher import Outcome, boxed, check_same, output_of
 
 
 class CorpusTest(unittest.TestCase):
     def run_quick(self, *names):
-        status = subprocess.call(module_command("corpus", "--quick", *names))
+        status = subprocess.call(module_command("corpus.run", "--quick", *names))
         if status == SKIPPED:
             self.skipTest("perf may not sample here")
         self.assertEqual(status, 0)

@@ -7,7 +7,7 @@ import run_checks
 from run_support import SubjectTest, places
 
 from harness.common import built, guest_command, json_output, module_command, unpacked
-from harness.demo import LEAST_GATE_SHARE
+from harness.demo.box import LEAST_GATE_SHARE
 from harness.guest_counts import Counts
 from harness.launcher import boxed, output_of
 

@@ -5,7 +5,7 @@ import os
 import signal
 
 from harness.common import HarnessError, UnavailableError
-from harness.demo import check_boxed
+from harness.demo.box import check_boxed
 from harness.measure import system_calls_in_mode_user
 from harness.servers import SERVERS
 

@@ -11,7 +11,7 @@ from harness.common import guest_command, module_command
 
 class MemcachedGuestTest(unittest.TestCase):
     def test_demo(self):
-        command = module_command("demo", "memcached", "--requests=4000")
+        command = module_command("demo.box", "memcached", "--requests=4000")
         output = subprocess.check_output(command, text=True)
         print(output)
         self.assertRegex(output, r"through the gate +0.00% +(99|100)\.\d\d%")

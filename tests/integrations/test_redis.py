@@ -5,7 +5,7 @@ import unittest
 
 from server_checks import HostChecks
 
-from harness.demo import check_boxed
+from harness.demo.box import check_boxed
 
 
 class RedisTest(HostChecks, unittest.TestCase):

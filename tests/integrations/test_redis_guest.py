@@ -5,13 +5,13 @@ import subprocess
 import unittest
 
 from harness.common import module_command
-from harness.demo import check_boxed
+from harness.demo.box import check_boxed
 from harness.measure import counts_in_guest
 
 
 class RedisGuestTest(unittest.TestCase):
     def test_demo(self):
-        command = module_command("demo", "redis", "--requests=5000")
+        command = module_command("demo.box", "redis", "--requests=5000")
         output = subprocess.check_output(command, text=True)
         print(output)
         self.assertRegex(output, r"through the gate +0.00% +(99|100)\.\d\d%")

@@ -14,26 +14,19 @@ foreach(sanitizer IN ITEMS address thread undefined)
   set_target_properties(ship_subject_${sanitizer} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 endforeach()
 
-find_program(PRIVBOX_PYTHON python3 HINTS /usr/bin REQUIRED)
-set(unittest ${PRIVBOX_PYTHON} -B -m unittest --verbose)
-
-function(ship_test name labels)
-  add_test(NAME ship.${name} COMMAND ${ARGN} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
-  set_tests_properties(ship.${name} PROPERTIES LABELS "${labels}" TIMEOUT 1500
-    SKIP_REGULAR_EXPRESSION "\nOK \\(skipped="
-    ENVIRONMENT "PYTHONPATH=${PROJECT_SOURCE_DIR}/tools/lib;PRIVBOX_BUILD_DIR=${PROJECT_BINARY_DIR}")
-endfunction()
-
-set(in_ring_0 ${PROJECT_SOURCE_DIR}/tools/vm --cpus 1 -- env PRIVBOX_MODE=kernel)
 set(tools Strace Gdb CoreDump Perf Sanitizers)
 list(TRANSFORM tools PREPEND test_debugging.)
-ship_test(debugging guest ${in_ring_0} ${unittest} ${tools} test_examples)
-ship_test(debugging.user "" env PRIVBOX_MODE=user ${unittest} test_debugging.Stepping)
+add_test(NAME ship.debugging COMMAND ${PROJECT_SOURCE_DIR}/tools/vm --cpus 1 --
+    env PRIVBOX_MODE=kernel ${PRIVBOX_PYTHON_VARIABLES} ${PRIVBOX_PYTHON} -B -m unittest --verbose
+    ${tools} test_examples
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+privbox_python_cases(ship.debugging.user test_debugging.py Stepping)
+set_property(TEST ship.debugging.user APPEND PROPERTY ENVIRONMENT PRIVBOX_MODE=user)
+privbox_python_cases(ship.pages test_pages.py)
+privbox_python_cases(ship.installing test_installing.py)
+set_tests_properties(ship.debugging ship.installing PROPERTIES LABELS guest TIMEOUT 1500)
 if(PRIVBOX_SERVERS)
-  ship_test(operating guest ${PRIVBOX_PYTHON} -B test_operating.py --verbose)
-endif()
-ship_test(pages "" ${unittest} test_pages)
-ship_test(installing guest ${unittest} test_installing)
-if(PRIVBOX_SERVERS)
-  ship_test(manual guest ${unittest} test_manual)
+  privbox_python_test(ship.operating tests/ship/test_operating.py --verbose)
+  privbox_python_cases(ship.manual test_manual.py)
+  set_tests_properties(ship.operating ship.manual PROPERTIES LABELS guest)
 endif()

@@ -13,7 +13,7 @@ STAND_INS = """
 install_packages() { echo "install $*"; }
 start_kernel_build() { echo kernel; }
 finish_kernel_build() { :; }
-harness() { echo "run $*"; }
+run_module() { echo "run $*"; }
 """
 
 
@@ -31,14 +31,14 @@ class DemoTest(unittest.TestCase):
 
     def test_this_kernel_comes_before_anything_for_the_guest(self):
         status, steps = self.run_demo()
-        before, found, after = steps.partition("run demo_batch memcached\n")
+        before, found, after = steps.partition("run harness.demo.batch memcached\n")
         self.assertEqual((status, bool(found)), (0, True))
         self.assertNotRegex(before, "guest|kernel")
-        self.assertRegex(after, r"(?s)install .*guest.*kernel.*run demo memcached\n$")
+        self.assertRegex(after, r"(?s)install .*guest.*kernel.*run harness.demo.box memcached\n$")
 
     def test_without_the_guest(self):
         status, steps = self.run_demo("redis", "--no-guest")
-        self.assertEqual((status, steps.splitlines()[-1]), (0, "run demo_batch redis"))
+        self.assertEqual((status, steps.splitlines()[-1]), (0, "run harness.demo.batch redis"))
 
     def test_bad_arguments_install_nothing(self):
         for arguments in (["vault", "--no-guest"], ["nginx"], ["--fast"], ["redis", "vault"]):

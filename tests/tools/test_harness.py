@@ -4,14 +4,15 @@
 import unittest
 from collections import Counter
 
-from harness import projection, suite_memcached, suite_redis
+from drivers import projection
 from harness.common import HarnessError
-from harness.demo import check_boxed
+from harness.demo.box import check_boxed
 from harness.guest_counts import Counts
 from harness.measure import classify_trace
 from harness.servers import checked_memcaslap_requests
-from harness.suite import Demand, Verdict, judge
-from harness.units import Outcome, Setting
+from harness.suites import memcached, redis
+from harness.suites.run import Demand, Verdict, judge
+from harness.suites.units import Outcome, Setting
 
 REPORT = "cmd_get: 90\ncmd_set: 10\nget_misses: 0\nverify_misses: 0\nverify_failed: 0\n"
 
@@ -66,11 +67,11 @@ class SuiteTest(unittest.TestCase):
 
     def test_only_passes_are_counted(self):
         tap = "ok 1 - a\nnot ok 2 - b\nok 13 # skip c\nok 4\n"
-        self.assertEqual(suite_memcached.passed_tests(tap), ["1", "4"])
+        self.assertEqual(memcached.passed_tests(tap), ["1", "4"])
         log = "[ok]: a (3 ms)\n[err]: b in c.tcl\n[skip]: d\n"
-        self.assertEqual(suite_redis.passed_tests(log), ["a"])
+        self.assertEqual(redis.passed_tests(log), ["a"])
         log = "10:00:00> a: OK\n10:00:01> b: FAILED: no\n10:00:02> c: note\nOK\n"
-        self.assertEqual(suite_redis.passed_instance_tests(log), ["a", "c"])
+        self.assertEqual(redis.passed_instance_tests(log), ["a", "c"])
 
 
 class ProjectionTest(unittest.TestCase):

@@ -5,8 +5,8 @@ import unittest
 from collections import Counter
 
 from harness.common import HarnessError
-from harness.suite import Demand, Result, Verdict, check_batched, judge_counts
-from harness.units import Outcome, Setting
+from harness.suites.run import Demand, Result, Verdict, check_batched, judge_counts
+from harness.suites.units import Outcome, Setting
 
 
 def verdict(demand, back_ends, batched_calls, gate_calls=0):

@@ -81,5 +81,5 @@ finish_kernel_build() {
   die "the kernel did not build. The whole output is in $build/kernel.log"
 }
 
-# harness MODULE ARGUMENT... runs a program of tools/lib/harness/.
-harness() { PYTHONPATH=$root/tools/lib /usr/bin/python3 -B -m "harness.$1" "${@:2}"; }
+# run_module MODULE ARGUMENT... runs a program of tools/lib/harness/ or benchmarks/drivers/.
+run_module() { PYTHONPATH=$root/tools/lib:$root/benchmarks /usr/bin/python3 -B -m "$@"; }

@@ -77,7 +77,7 @@ def guest_command(command: Sequence[str | Path], *vm_options: str) -> list[str]:
 
 
 def python_command(*arguments: str) -> list[str]:
-    variables = [f"PYTHONPATH={ROOT / 'tools/lib'}", f"PRIVBOX_BUILD_DIR={BUILD}"]
+    variables = [f"PYTHONPATH={ROOT}/tools/lib:{ROOT}/benchmarks", f"PRIVBOX_BUILD_DIR={BUILD}"]
     return ["env", *variables, sys.executable, "-B", *arguments]
 
 

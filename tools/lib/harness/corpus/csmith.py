@@ -5,8 +5,8 @@ import dataclasses
 import tempfile
 from pathlib import Path
 
-from .common import HarnessError
-from .launcher import boxed, check_same, outcome_of, output_of
+from harness.common import HarnessError
+from harness.launcher import boxed, check_same, outcome_of, output_of
 
 BUILDS = [(compiler, f"-O{level}") for level in range(4) for compiler in ("gcc", "clang")]
 SHAPE = "--max-funcs 5 --max-block-depth 3 --max-array-dim 2 --max-array-len-per-dim 6 --concise"
@@ -19,7 +19,7 @@ def build_of(seed: int) -> tuple[str, str]:
 
 
 def compile_witness(directory: Path) -> Path:
-    source = Path(__file__).with_name("corpus_witness.cpp")
+    source = Path(__file__).with_name("witness.cpp")
     output_of(["g++", "-O1", "-fno-exceptions", "-c", source, "-o", directory / "witness.o"])
     return directory / "witness.o"
 

@@ -6,9 +6,10 @@ import random
 import shlex
 from pathlib import Path
 
-from .common import HarnessError
-from .corpus_samples import Samples, read_samples, sampled
-from .launcher import boxed, check_same, outcome_of
+from harness.common import HarnessError
+from harness.launcher import boxed, check_same, outcome_of
+
+from .samples import Samples, read_samples, sampled
 
 GUILE = """--no-auto-compile -c '(define (fib n) (if (< n 2) n (+ (fib (- n 1))
     (fib (- n 2))))) (display (fib 28)) (display (call/cc (lambda (k) (k (expt 7 300)))))'"""

@@ -8,10 +8,11 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import corpus_csmith
-from .common import HarnessError, built, run_main
-from .corpus_programs import PROGRAMS, QUICK, WITH_JIT, run_program, write_input
-from .corpus_samples import require_perf
+from harness.common import HarnessError, built, run_main
+
+from . import csmith
+from .programs import PROGRAMS, QUICK, WITH_JIT, run_program, write_input
+from .samples import require_perf
 
 ROW = "{:<10} {:>8} {:>10} {:>7} {:>9} {:>11} {:>8}  {}"
 QUICK_SEEDS = 16
@@ -48,14 +49,14 @@ def check_programs(names: Sequence[str], directory: Path) -> list[str]:
 
 def check_csmith(first_seed: int, count: int, directory: Path) -> list[str]:
     """Returns the failures."""
-    witness = corpus_csmith.compile_witness(directory)
+    witness = csmith.compile_witness(directory)
     passed: collections.Counter[str] = collections.Counter()
     failures = []
     left_out = 0
     for seed in itertools.count(first_seed):
-        build = " ".join(corpus_csmith.build_of(seed))
+        build = " ".join(csmith.build_of(seed))
         try:
-            if corpus_csmith.check_seed(seed, witness):
+            if csmith.check_seed(seed, witness):
                 passed[build] += 1
             else:
                 left_out += 1

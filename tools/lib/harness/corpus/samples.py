@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from .common import HarnessError, UnavailableError
-from .launcher import Command, outcome_of, output_of
+from harness.common import HarnessError, UnavailableError
+from harness.launcher import Command, outcome_of, output_of
 
 PERIOD_NS = 200_000
 # Start-up ends at a process's first translated sample, or after this many: 100 ms.

@@ -14,12 +14,13 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from .common import BUILD, HarnessError, built, environment, run_main, unpacked
-from .cpython_excluded import CONFINED
+from harness.common import BUILD, HarnessError, built, environment, run_main, unpacked
+
+from .excluded import CONFINED
 
 MODULES = "signal threadsignals thread threading threading_local ctypes subprocess os mmap".split()
 SIDES = ("native", "run", "confine")
-CASES = Path(__file__).with_name("cpython_cases.py")
+CASES = Path(__file__).with_name("cases.py")
 RESULTS = BUILD / "cpython"
 # A shell's background job ignores some, and the tests' children would inherit that.
 DEFAULT_SIGNALS = ("env", "--default-signal")

@@ -4,10 +4,11 @@
 import argparse
 from typing import Any
 
-from .bench_batch import HEADLINE, Sides, compare, with_error
-from .common import HarnessError, print_table, run_main, say
-from .demo import describe_machine
-from .servers import SERVERS
+from drivers.batch import HEADLINE, Sides, compare, with_error
+from harness.common import HarnessError, print_table, run_main, say
+from harness.servers import SERVERS
+
+from .box import describe_machine
 
 REQUESTS = 100_000
 

@@ -6,10 +6,10 @@ import os
 import re
 from pathlib import Path
 
-from .common import HarnessError, built, json_output, print_table, run_main, say
-from .guest_counts import Counts
-from .measure import counts_in_guest
-from .servers import SERVERS
+from harness.common import HarnessError, built, json_output, print_table, run_main, say
+from harness.guest_counts import Counts
+from harness.measure import counts_in_guest
+from harness.servers import SERVERS
 
 REQUESTS = 10_000
 LEAST_GATE_SHARE = 0.99

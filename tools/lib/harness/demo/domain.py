@@ -6,7 +6,7 @@ import shlex
 import subprocess
 import tempfile
 
-from .common import (
+from harness.common import (
     HarnessError,
     built,
     guest_command,
@@ -54,7 +54,7 @@ def main() -> int:
         show()
         return 0
     unpacked("nginx")
-    command = guest_command(module_command("demo_domain", "--here"), "--icount")
+    command = guest_command(module_command("demo.domain", "--here"), "--icount")
     return subprocess.run(command, stdin=subprocess.DEVNULL, check=False).returncode
 
 

@@ -8,9 +8,9 @@ import struct
 import subprocess
 from pathlib import Path
 
-from .common import HarnessError, guest_command, module_command, run_main, say
-from .servers import LOOPBACK, PATIENCE_SECONDS, run_client
-from .vault_servers import Identity, Keeping, LeakyServer, new_identities, serving
+from harness.common import HarnessError, guest_command, module_command, run_main, say
+from harness.servers import LOOPBACK, PATIENCE_SECONDS, run_client
+from harness.vault_servers import Identity, Keeping, LeakyServer, new_identities, serving
 
 KIND = "RSA-2048"
 PRIME_BYTES = 128
@@ -63,7 +63,7 @@ def main() -> int:
     if keys is None:
         with new_identities([KIND]) as keys:
             say("    booting the guest")
-            command = guest_command(module_command("demo_vault", str(keys)), "--cpus", "1")
+            command = guest_command(module_command("demo.vault", str(keys)), "--cpus", "1")
             return subprocess.run(command, stdin=subprocess.DEVNULL, check=False).returncode
     identity = Identity(keys / KIND)
     text = run_client(["openssl", "x509", "-noout", "-modulus", "-in", identity.certificate])

@@ -5,8 +5,9 @@ import re
 import shutil
 from pathlib import Path
 
-from .common import built
-from .units import Unit
+from harness.common import built
+
+from .units import Flaky, Unit
 
 # What `make test_basic_tls` runs with SSL_TEST=1.
 TLS = re.compile(r"binary|getset|ssl_.*")
@@ -23,6 +24,7 @@ QUICK = {
 FULL = {"ring 0": [*PROTOCOL, "daemonize", "misbehave", "shutdown"]}
 # These start no server, or end it by SIGKILL or seccomp, so they have no counts.
 WITHOUT_COUNTS = {"line-lengths", "daemonize", "misbehave"}
+FLAKY_ON_STOCK: dict[str, Flaky] = {}
 
 
 def passed_tests(output: str) -> list[str]:

@@ -6,8 +6,9 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from .common import built
-from .units import Unit
+from harness.common import built
+
+from .units import Flaky, Unit
 
 IO_THREADS = ("--config", "io-threads", "2", "--config", "io-threads-do-reads", "yes")
 WITH_IO_THREADS = ["unit/type/string", "unit/pubsub", "unit/networking", "integration/logging"]
@@ -30,6 +31,7 @@ FULL = {
         threads:unit/pubsub""".split()
 }
 WITHOUT_COUNTS: set[str] = set()
+FLAKY_ON_STOCK: dict[str, Flaky] = {}
 
 
 def passed_tests(output: str) -> list[str]:

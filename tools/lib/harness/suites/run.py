@@ -2,6 +2,7 @@
 """Runs a server's own test suite on our build, and compares with the stock build.
 
 A unit that fails on ours runs on the stock build too, and counts as a failure if more passes there.
+Neither side gets a second attempt.
 A unit also fails if its servers made no call through the gate in the mode asked for, or did not
 run the back end asked for. With a back end, half of the units or more must have batched a call.
 """
@@ -17,15 +18,22 @@ from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
-from . import suite_memcached, suite_redis
-from .common import BUILD, HarnessError, UnavailableError, guest_command, module_command, run_main
-from .units import Outcome, Setting, Unit, cancelled, require_isolation, run_unit
-from .uring import offers_uring
+from harness.common import (
+    BUILD,
+    HarnessError,
+    UnavailableError,
+    guest_command,
+    module_command,
+    run_main,
+)
+from harness.uring import offers_uring
 
-SUITES = {"memcached": suite_memcached, "redis": suite_redis}
+from . import memcached, redis
+from .units import Flaky, Outcome, Setting, Unit, cancelled, require_isolation, run_unit
+
+SUITES = {"memcached": memcached, "redis": redis}
 MODES = ("off", "user", "kernel")
 BACK_ENDS = ("uring", "calls", "off")
-ATTEMPTS = 3  # both suites have tests that depend on timing
 SHOWN_LINES = 30
 
 
@@ -33,6 +41,7 @@ class Verdict(enum.StrEnum):
     PASSED = "passed"
     SKIPPED = "skipped"
     AS_STOCK = "failed as on stock"
+    FLAKY = "flaky on stock too"
     FAILED = "FAILED"
 
 
@@ -45,10 +54,11 @@ class Result:
 
 @dataclasses.dataclass(frozen=True)
 class Demand:
-    """What the stats lines of a unit must show."""
+    """What a unit's stats lines must show, and which of its tests may fail by chance."""
 
     setting: Setting
     has_counts: bool = True
+    flaky: Flaky | None = None
 
 
 def judge_counts(boxed: Outcome, demand: Demand) -> Result:
@@ -81,6 +91,8 @@ def judge(boxed: Outcome, run_stock: Callable[[], Outcome], demand: Demand) -> R
         return judge_counts(boxed, demand)
     stock = run_stock()
     if lost := stock.passed - boxed.passed:
+        if demand.flaky and all(demand.flaky.tests in name for name in lost):
+            return Result(Verdict.FLAKY, boxed, demand.flaky.reason)
         return Result(
             Verdict.FAILED, boxed, f"{lost.total()} pass only on stock: {next(iter(lost))}"
         )
@@ -95,24 +107,12 @@ def judge(boxed: Outcome, run_stock: Callable[[], Outcome], demand: Demand) -> R
 
 
 def compare(unit: Unit, stages: Path, demand: Demand, logs: Path) -> Result:
-    def run(side: str, attempt: int) -> Outcome:
+    def run(side: str) -> Outcome:
         outcome = run_unit(unit, stages / side, demand.setting if side == "privbox" else None)
-        (logs / f"{unit.name.replace('/', '_')}.{side}.{attempt}.log").write_text(outcome.output)
+        (logs / f"{unit.name.replace('/', '_')}.{side}.log").write_text(outcome.output)
         return outcome
 
-    stock: list[Outcome] = []
-
-    def run_stock() -> Outcome:
-        stock[:] = stock or [run("stock", 1)]
-        return stock[0]
-
-    for attempt in range(1, ATTEMPTS + 1):
-        result = judge(run("privbox", attempt), run_stock, demand)
-        if result.verdict != Verdict.FAILED:
-            break
-    if attempt > 1:
-        result.note = f"{result.note} (attempt {attempt})".strip()
-    return result
+    return judge(run("privbox"), lambda: run("stock"), demand)
 
 
 def select(suite: ModuleType, options: argparse.Namespace) -> list[Unit]:
@@ -157,7 +157,11 @@ def run_suite(suite: ModuleType, units: list[Unit], options: argparse.Namespace)
         try:
             names = {}
             for unit in units:
-                demand = Demand(setting, has_counts=unit.name not in suite.WITHOUT_COUNTS)
+                demand = Demand(
+                    setting,
+                    unit.name not in suite.WITHOUT_COUNTS,
+                    suite.FLAKY_ON_STOCK.get(unit.name),
+                )
                 future = pool.submit(compare, unit, stages, demand, logs)
                 names[future] = unit.name
             for future in concurrent.futures.as_completed(names):
@@ -209,7 +213,7 @@ def main() -> int:
         arguments += [unit.name for unit in units] + ["--quick"] * options.quick
         arguments += [f"--batch={options.batch}"] if options.batch else []
         machine = ["--memory", "6144", "--cpus", str(min(options.jobs, 16)), "--pti", options.pti]
-        command = guest_command(module_command("suite", *arguments), *machine)
+        command = guest_command(module_command("suites.run", *arguments), *machine)
         os.execv(command[0], command)
     return run_suite(suite, units, options)
 

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TextIO
 
-from .common import HarnessError, UnavailableError, batch_variables, environment, read_stats
+from harness.common import HarnessError, UnavailableError, batch_variables, environment, read_stats
 
 UNIT_SECONDS = 2400
 cancelled = threading.Event()
@@ -28,6 +28,14 @@ class Unit:
     name: str
     command: tuple[str, ...]
     passed_tests: Callable[[str], list[str]]  # from the command's output
+
+
+@dataclasses.dataclass(frozen=True)
+class Flaky:
+    """Tests that sometimes fail on the stock build. Their failure is reported, and is no pass."""
+
+    tests: str  # a part of their names
+    reason: str
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: MIT
+"""Runs the benchmarks for tools/bench, and reports their figures."""

@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: MIT
+privbox_python_files(cli)

@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: MIT
+"""Debian's programs and random ones, natively and boxed, for tools/corpus."""

@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: MIT
+"""CPython's own tests, for tools/cpython."""

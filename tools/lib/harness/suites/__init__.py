@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: MIT
+"""The servers' own test suites, for tools/test."""
