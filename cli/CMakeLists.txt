@@ -5,7 +5,7 @@ pkg_check_modules(libdw REQUIRED IMPORTED_TARGET libdw libelf)
 include(GNUInstallDirs)
 add_subdirectory(preload)
 add_subdirectory(batch)
-add_subdirectory(confine)
+add_subdirectory(../domain/confine confine)
 
 add_executable(privbox_cli main.cpp doctor.cpp launch.cpp run.cpp status.cpp verify.cpp
   blind_spots.cpp child.cpp confine.cpp explain.cpp symbols.cpp explain/boxed_code.cpp

@@ -6,7 +6,7 @@
 #include <filesystem>
 
 #include "commands.hpp"
-#include "confine/protocol.hpp"
+#include "../domain/confine/protocol.hpp"
 #include "launch.hpp"
 
 namespace privbox::cli {

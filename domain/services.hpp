@@ -3,7 +3,7 @@
 #pragma once
 
 #include "inside/heap.hpp"
-#include "monitor/start.hpp"
+#include "start/start.hpp"
 
 // glibc runs what these register when longjmp or a cancellation leaves the frame that holds it.
 // NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)

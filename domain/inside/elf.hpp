@@ -5,7 +5,7 @@
 #include <elf.h>
 #include <fcntl.h>
 
-#include "../base.hpp"
+#include "../protocol/system.hpp"
 
 namespace privbox::monitor::inside {
 

@@ -2,7 +2,7 @@
 // A domain's heap: blocks in sizes of a power of two, each after a header that names its size.
 #pragma once
 
-#include "home.hpp"
+#include "../protocol/home.hpp"
 
 namespace privbox::monitor::inside {
 

@@ -8,9 +8,9 @@
 
 #include <cstddef>
 
-#include "../monitor/gates.hpp"
+#include "../core/gates.hpp"
 #include "elf.hpp"
-#include "home.hpp"
+#include "../protocol/home.hpp"
 
 namespace privbox::monitor::inside {
 

@@ -10,7 +10,7 @@
 
 #include <utility>
 
-#include "../monitor/access.hpp"
+#include "../core/access.hpp"
 
 namespace privbox::monitor {
 

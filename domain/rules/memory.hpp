@@ -5,7 +5,7 @@
 #include <sys/statvfs.h>
 #include <sys/vfs.h>
 
-#include "../monitor/code.hpp"
+#include "../core/code/install.hpp"
 #include "descriptors.hpp"
 
 namespace privbox::monitor {

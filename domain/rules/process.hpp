@@ -7,8 +7,8 @@
 #include <pthread.h>
 #include <sched.h>
 
-#include "../monitor/threads.hpp"
-#include "policy.hpp"
+#include "../core/threads.hpp"
+#include "confined/log.hpp"
 
 namespace privbox::monitor {
 

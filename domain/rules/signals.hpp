@@ -6,8 +6,8 @@
 
 #include <array>
 
-#include "../monitor/signals.hpp"
-#include "policy.hpp"
+#include "../core/signals/frames.hpp"
+#include "confined/log.hpp"
 
 namespace privbox::monitor {
 

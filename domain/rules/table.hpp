@@ -5,7 +5,7 @@
 
 #include <array>
 
-#include "confined_process.hpp"
+#include "confined/exec.hpp"
 #include "memory.hpp"
 #include "process.hpp"
 #include "readiness.hpp"

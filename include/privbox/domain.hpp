@@ -12,8 +12,8 @@
 #include <type_traits>
 #include <utility>
 
-#include "../../domain/result.hpp"
-#include "../../domain/system_call.hpp"
+#include "../../domain/protocol/result.hpp"
+#include "../../domain/protocol/system_call.hpp"
 
 // With privbox::compiled, the monitor comes from the library instead.
 #ifndef PRIVBOX_COMPILED

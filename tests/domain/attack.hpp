@@ -7,7 +7,7 @@
 
 #include <algorithm>
 
-#include "../../domain/monitor/state.hpp"
+#include "../../domain/core/thread.hpp"
 #include "support.hpp"
 
 using privbox::monitor::Protection;

@@ -10,7 +10,7 @@
 #include <fstream>
 #include <privbox/domain.hpp>
 
-#include "../../domain/base.hpp"
+#include "../../domain/protocol/system.hpp"
 
 using privbox::domain;
 using privbox::monitor::sys;

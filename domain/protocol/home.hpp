@@ -3,7 +3,7 @@
 // domain, with no privilege, and the monitor believes none of it.
 #pragma once
 
-#include "../base.hpp"
+#include "system.hpp"
 
 namespace privbox::monitor::inside {
 

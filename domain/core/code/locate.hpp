@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "../../base/box_or_domains.hpp"
+#include "../../../base/box_or_domains.hpp"
 #include "functions.hpp"
 
 namespace privbox::monitor {

@@ -5,8 +5,8 @@
 
 #include <optional>
 
-#include "access.hpp"
-#include "code.hpp"
+#include "../core/access.hpp"
+#include "../core/code/install.hpp"
 #include "../../base/symbols.hpp"
 
 namespace privbox::monitor {

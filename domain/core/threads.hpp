@@ -7,7 +7,7 @@
 
 #include <new>
 
-#include "signals.hpp"
+#include "signals/frames.hpp"
 
 namespace privbox::monitor {
 

@@ -2,7 +2,7 @@
 // Patches glibc, so that the system calls which could undo a domain go to on_host_call.
 #pragma once
 
-#include "host.hpp"
+#include "host_calls.hpp"
 
 namespace privbox::monitor {
 

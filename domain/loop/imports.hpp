@@ -3,7 +3,7 @@
 // The monitor makes that one jump for it. A program linked with -z now never needs this.
 #pragma once
 
-#include "access.hpp"
+#include "../core/access.hpp"
 #include "../../base/symbols.hpp"
 
 namespace privbox::monitor {

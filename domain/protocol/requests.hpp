@@ -2,7 +2,7 @@
 // All that the public header needs of the monitor: what can be asked of it, and how.
 #pragma once
 
-#include "../base/types.hpp"
+#include "../../base/types.hpp"
 
 // Unlike the box's services these are not `used`, so a program without domains has no monitor.
 #ifdef PRIVBOX_COMPILED

@@ -15,7 +15,7 @@
 #include <optional>
 
 #include "../../kernel/abi/privbox_delegate.h"
-#include "../base.hpp"
+#include "../protocol/system.hpp"
 
 namespace privbox::monitor {
 

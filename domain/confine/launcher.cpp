@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "../../domain/services.hpp"
+#include "../services.hpp"
 #include "program.hpp"
 #include "protocol.hpp"
 

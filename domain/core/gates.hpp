@@ -10,7 +10,7 @@
 // system call changes it. The fs and gs bases are the domain's to set, and mean nothing here.
 #pragma once
 
-#include "state.hpp"
+#include "thread.hpp"
 
 namespace privbox::monitor {
 

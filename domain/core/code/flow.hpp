@@ -6,7 +6,7 @@
 
 #include <utility>
 
-#include "../base.hpp"
+#include "../../protocol/system.hpp"
 
 namespace privbox::monitor {
 

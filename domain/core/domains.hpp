@@ -6,7 +6,7 @@
 
 #include <ctime>
 
-#include "../inside/home.hpp"
+#include "../protocol/home.hpp"
 #include "../rules/paths.hpp"
 #include "regions.hpp"
 #include "threads.hpp"

@@ -6,7 +6,7 @@
 
 #include <span>
 
-#include "paths.hpp"
+#include "../paths.hpp"
 
 namespace privbox::monitor {
 

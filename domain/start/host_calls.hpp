@@ -9,7 +9,7 @@
 #include <sys/rseq.h>
 #include <sys/shm.h>
 
-#include "loop.hpp"
+#include "../loop/loop.hpp"
 
 namespace privbox::monitor {
 

@@ -7,7 +7,7 @@
 #include <sys/inotify.h>
 #include <sys/un.h>
 
-#include "policy.hpp"
+#include "log.hpp"
 
 namespace privbox::monitor {
 

@@ -9,7 +9,7 @@
 
 #include <cstdio>
 
-#include "../../domain/monitor/start.hpp"
+#include "../start/start.hpp"
 
 namespace privbox::cli::confine {
 

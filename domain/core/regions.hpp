@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "state.hpp"
+#include "thread.hpp"
 
 namespace privbox::monitor::regions {
 

@@ -2,7 +2,7 @@
 // Neither the monitor nor our code in a domain can use errno, malloc or stdio.
 #pragma once
 
-#include "../base/lock.hpp"
+#include "../../base/lock.hpp"
 #include "requests.hpp"
 
 namespace privbox::monitor {

@@ -5,7 +5,7 @@
 
 #include <sys/stat.h>
 
-#include "gates.hpp"
+#include "../gates.hpp"
 #include "rewrite.hpp"
 
 namespace privbox::monitor {

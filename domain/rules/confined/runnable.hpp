@@ -3,10 +3,10 @@
 // the files again, so nothing rests on this but the error.
 #pragma once
 
-#include "../../base/elf_file.hpp"
-#include "../../base/file_start.hpp"
-#include "../inside/elf.hpp"
-#include "confined_files.hpp"
+#include "../../../base/elf_file.hpp"
+#include "../../../base/file_start.hpp"
+#include "../../inside/elf.hpp"
+#include "files.hpp"
 
 namespace privbox::monitor {
 

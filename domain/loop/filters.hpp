@@ -4,7 +4,7 @@
 #pragma once
 
 #include "../rules/table.hpp"
-#include "domains.hpp"
+#include "../core/domains.hpp"
 
 namespace privbox::monitor {
 

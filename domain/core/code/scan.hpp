@@ -4,7 +4,7 @@
 
 #include <emmintrin.h>
 
-#include "../base.hpp"
+#include "../../protocol/system.hpp"
 
 namespace privbox::monitor {
 

@@ -4,7 +4,7 @@
 
 #include <initializer_list>
 
-#include "regions.hpp"
+#include "../regions.hpp"
 #include "scan.hpp"
 
 namespace privbox::monitor {

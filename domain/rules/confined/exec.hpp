@@ -6,7 +6,7 @@
 
 #include <charconv>
 
-#include "../monitor/signals.hpp"
+#include "../../core/signals/frames.hpp"
 #include "runnable.hpp"
 
 namespace privbox::monitor {
