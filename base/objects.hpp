@@ -16,6 +16,7 @@ struct Range {
   u64 start = 0;
   u64 end = 0;
 
+  u64 size() const { return end - start; }
   bool empty() const { return start == end; }
   bool contains(u64 address) const { return address >= start && address < end; }
   bool contains(u64 address, u64 size) const { return contains(address) && size <= end - address; }

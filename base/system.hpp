@@ -12,20 +12,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
-#include <type_traits>
 
 #include "text.hpp"
 
 namespace privbox::base {
-
-template <class T>
-[[gnu::always_inline]] inline u64 word(T value) {
-  if constexpr (std::is_pointer_v<T> || std::is_null_pointer_v<T>) {
-    return reinterpret_cast<u64>(value);
-  } else {
-    return static_cast<u64>(value);
-  }
-}
 
 inline i64 raw_call(i64 number, u64 a = 0, u64 b = 0, u64 c = 0, u64 d = 0, u64 e = 0, u64 f = 0) {
   register u64 r10 asm("r10") = d;

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 namespace privbox::base {
 
@@ -21,6 +22,16 @@ constexpr u64 round_up(u64 value, u64 unit) { return (value + unit - 1) / unit *
 template <class T>
 u64 address_of(T* pointer) {
   return reinterpret_cast<u64>(pointer);
+}
+
+// A pointer or a number, as a register holds it.
+template <class T>
+[[gnu::always_inline]] inline u64 word(T value) {
+  if constexpr (std::is_pointer_v<T> || std::is_null_pointer_v<T>) {
+    return reinterpret_cast<u64>(value);
+  } else {
+    return static_cast<u64>(value);
+  }
 }
 
 template <class T>

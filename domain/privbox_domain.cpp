@@ -1,4 +1,5 @@
 // SPDX-License-Identifier: MIT
 // The monitor, for privbox::compiled. The linker leaves it out of a program without domains.
-#define PRIVBOX_COMPILED
 #include "services.hpp"
+
+template struct privbox::monitor::Services<>;

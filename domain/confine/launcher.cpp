@@ -1,17 +1,16 @@
 // SPDX-License-Identifier: MIT
-// Runs before each confined program, in its process: starts the monitor, makes the one domain, and
-// has it load the program. protocol.hpp gives the command line.
+// Runs before each confined program, in its process: restricts the process, finds out what
+// is to run, and hands that to the monitor. protocol.hpp gives the command line.
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include <string>
 #include <vector>
 
-#include "../services.hpp"
 #include "program.hpp"
 #include "protocol.hpp"
 
-namespace privbox::cli::confine {
+namespace privbox::confine {
 namespace {
 
 static_assert(kVariableMark == monitor::kVariableMark);
@@ -68,10 +67,12 @@ struct Inherited {
 
 // Puts a script's interpreter in its place, as the kernel does. What is neither that nor an ELF
 // file is for the shell, as with execvp: only the first program gets here with one.
-void follow_scripts(std::string& path, std::vector<std::string>& arguments) {
+void follow_scripts(const Policy& policy, std::string& path, std::vector<std::string>& arguments) {
+  static Holds none;
+  Confinement own{policy, none, -1};
   if (arguments.empty()) arguments.emplace_back();
   for (int scripts = 0;; ++scripts) {
-    const Descriptor file(open_to_run(path.c_str()));
+    const Descriptor file(open_to_run(own, path.c_str()));
     const int error = file.get() < 0 ? -file.get() : (scripts > kMaxScripts ? ELOOP : 0);
     if (error != 0) {
       refuse(error == ENOENT ? kNotFound : kCannotRun,
@@ -89,34 +90,11 @@ void follow_scripts(std::string& path, std::vector<std::string>& arguments) {
   }
 }
 
-// Returns its id, and where its heap starts.
-u64 make_domain(const Inherited& inherited, u64 heap_size, char*& heap) {
-  constexpr u64 kSmallest = u64{8} << 20;
-  rlimit stack{};
-  getrlimit(RLIMIT_STACK, &stack);
-  const Options options{.parent_files = true,
-                        .network = inherited.network != 0,
-                        .heap_size = heap_size + kSmallest,
-                        .stack_size = std::clamp<u64>(stack.rlim_cur, kSmallest, u64{1} << 30)};
-  Error error;
-  const Raised raised;
-  const i64 id = create_domain(the().host(), options, error);
-  if (id < 0) refuse(kCannotRun, "cannot confine a program: ", error.what());
-  Domain& domain = the().domains[key_of(id)];
-  domain.program = true;
-  for (int number = 1; number < kSignals; ++number) {
-    domain.actions[number].handler = the().host().actions[number].handler;
-    if ((inherited.ignored & signal_bit(number)) != 0) domain.actions[number].handler = kIgnore;
-    the().signal_owner[number] = domain.key;
-  }
-  heap = pointer_to<char>(domain.home + inside::kHomeSize);
-  return id;
-}
-
-[[noreturn]] void run(const Inherited& inherited, const char* name, const std::string& path,
-                      const std::vector<std::string>& arguments, std::span<char*> variables) {
+[[noreturn]] void run(const Policy& policy, const Inherited& inherited, const char* name,
+                      const std::string& path, const std::vector<std::string>& arguments,
+                      std::span<char*> variables) {
   std::string texts = path + '\0' + name + '\0';
-  Start start{nullptr, arguments.size(), 0, {}, {getuid(), geteuid(), getgid(), getegid()}};
+  ProgramStart start{nullptr, arguments.size(), 0, {}, {getuid(), geteuid(), getgid(), getegid()}};
   for (const std::string& argument : arguments) texts.append(argument).push_back('\0');
   for (const char* variable : variables) {
     if (*variable != kVariableMark) continue;
@@ -124,12 +102,19 @@ u64 make_domain(const Inherited& inherited, u64 heap_size, char*& heap) {
     ++start.variable_count;
   }
   system_call(SYS_getrandom, start.random, sizeof start.random, 0);
-  const u64 id = make_domain(inherited, texts.size(), start.texts);
-  texts.copy(start.texts, texts.size());
-  Error error;
-  if (admit_thread(error) == 0) {
-    ask(Op::call, {id, address_of(&start_program), address_of(&start), sizeof start, 0, &error});
-  }
+  rlimit stack{};
+  getrlimit(RLIMIT_STACK, &stack);
+  setenv("PRIVBOX_INTERCEPT", inherited.way, 1);
+  const Error error =
+      run_confined({.policy = policy,
+                    .log_descriptor = inherited.log,
+                    .network = inherited.network != 0,
+                    .ignored_signals = inherited.ignored,
+                    .stack_size = std::clamp<u64>(stack.rlim_cur, u64{8} << 20, u64{1} << 30),
+                    .enter = &inside::enter,
+                    .entry = &start_program,
+                    .start = start,
+                    .texts = texts});
   refuse(kCannotRun, "cannot confine a program: ", error.what());
 }
 
@@ -160,27 +145,20 @@ u64 make_domain(const Inherited& inherited, u64 heap_size, char*& heap) {
               "mapping the log of denials");
   const Policy policy{roots, launcher, real, inherited.clock_size,
                       pointer_to<std::atomic<u64>>(log)};
-  setenv("PRIVBOX_INTERCEPT", inherited.way, 1);
-  Error error;
-  if (start(&policy, error) != 0) refuse(kCannotRun, "cannot confine a program: ", error.what());
 
   std::string path = end_of_roots[1];
   prctl(PR_SET_NAME, path.c_str() + path.rfind('/') + 1);
   std::vector<std::string> arguments(end_of_roots + 2, words.end());
-  {
-    const Raised raised;
-    the().log_descriptor = inherited.log;
-    follow_scripts(path, arguments);
-  }
+  follow_scripts(policy, path, arguments);
   real_path(Descriptor(locate(AT_FDCWD, path.c_str())).get(), real);
-  run(inherited, end_of_roots[1], path, arguments, variables);
+  run(policy, inherited, end_of_roots[1], path, arguments, variables);
 }
 
 }  // namespace
-}  // namespace privbox::cli::confine
+}  // namespace privbox::confine
 
 int main(int count, char** words, char** variables) {
   char** end = variables;
   while (*end != nullptr) ++end;
-  privbox::cli::confine::launch({words, words + count}, {variables, end});
+  privbox::confine::launch({words, words + count}, {variables, end});
 }

@@ -6,26 +6,18 @@
 
 #include "restrict.hpp"
 
-namespace privbox::cli::confine {
+namespace privbox::confine {
 
-// The texts lie in the domain's heap, one after the other: the path to map, the path that exec was
-// given, the arguments, the variables.
-struct Start {
-  char* texts;
-  u64 argument_count;
-  u64 variable_count;
-  u64 random[2];
-  u64 ids[4];
-};
+// The Entry of a confined program.
 
 inline i64 start_program(void* packet, void*) {
-  const auto& start = *static_cast<Start*>(packet);
+  const auto& start = *static_cast<ProgramStart*>(packet);
   const char* path = start.texts;
   inside::Elf program;
   inside::Elf loader;
   i64 error = inside::map_elf(path, program);
   const bool is_dynamic = error == 0 && program.interpreter[0] != '\0';
-  if (is_dynamic) error = inside::map_elf(path = program.interpreter, loader);
+  if (is_dynamic) error = inside::map_elf(path = program.interpreter.data(), loader);
   if (error != 0) {
     refuse(error == -ENOENT ? kNotFound : kCannotRun, "cannot run ", path, ": ",
            strerrordesc_np(static_cast<int>(-error)));
@@ -71,4 +63,4 @@ inline i64 start_program(void* packet, void*) {
   __builtin_unreachable();
 }
 
-}  // namespace privbox::cli::confine
+}  // namespace privbox::confine

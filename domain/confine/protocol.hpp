@@ -8,11 +8,11 @@
 // The program's variables are the launcher's, each after kVariableMark.
 #pragma once
 
-namespace privbox::cli::confine {
+namespace privbox::confine {
 
 inline constexpr const char* kFirst = "first";
 inline constexpr const char* kFirstWithNetwork = "first,network";
 inline constexpr const char* kEndOfRoots = "--";
 inline constexpr char kVariableMark = '=';
 
-}  // namespace privbox::cli::confine
+}  // namespace privbox::confine

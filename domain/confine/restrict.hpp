@@ -9,9 +9,10 @@
 
 #include <cstdio>
 
-#include "../start/start.hpp"
+#include "../inside/runtime.hpp"
+#include "../start/confined.hpp"
 
-namespace privbox::cli::confine {
+namespace privbox::confine {
 
 using namespace monitor;
 
@@ -202,4 +203,4 @@ inline void back_with_seccomp() {
   require(result, "installing a seccomp filter");
 }
 
-}  // namespace privbox::cli::confine
+}  // namespace privbox::confine

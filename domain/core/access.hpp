@@ -5,22 +5,9 @@
 #include <algorithm>
 
 #include "gates.hpp"
+#include "thread.hpp"
 
 namespace privbox::monitor {
-
-inline constexpr u64 kUnknownMask = ~u64{0};
-
-constexpr u64 signal_bit(int number) { return u64{1} << (number - 1); }
-
-// The kernel ends a process that has one of these blocked when it occurs.
-inline constexpr u64 kTraps = signal_bit(SIGSEGV) | signal_bit(SIGBUS) | signal_bit(SIGILL) |
-                              signal_bit(SIGFPE) | signal_bit(SIGTRAP) | signal_bit(SIGSYS);
-
-inline void set_real_mask(Thread& thread, u64 mask) {
-  if (thread.real_mask == mask && mask != kUnknownMask) return;
-  thread.real_mask = mask;
-  system_call(SYS_rt_sigprocmask, SIG_SETMASK, &mask, 0, sizeof mask);
-}
 
 // A key is reused only when no View has it, so publish first and then look again.
 inline void take_rights(Thread& thread, const Domain& domain, u32 cleared = 0, u32 set = 0) {
@@ -41,8 +28,6 @@ inline bool touches(u64 address, u64 size, const void* object, u64 object_size) 
 }
 
 // The monitor's key is on the arena, and on the one mapping that follows it.
-inline constexpr u64 kStateSize = u64{16} << 20;
-
 inline bool touches_monitor(u64 address, u64 size) {
   return touches_arena(address, size) ||
          touches(address, size, pointer_to<void>(anchor.arena + kArenaSize), kStateSize);
@@ -51,12 +36,8 @@ inline bool touches_monitor(u64 address, u64 size) {
 // Returns how many bytes it copied. `theirs` is whichever of the two ends the domain named.
 inline u64 copy_as(Thread& thread, const Domain& domain, u64 to, u64 from, u64 size, u64 theirs) {
   if (size == 0) return 0;
-  if (PRIVBOX_DOMAIN_PROTECTS(caller_rights)) {
-    if (touches_monitor(theirs, size)) return 0;
-    take_rights(thread, domain, both_bits(the().key) | both_bits(the().argument_key));
-  } else {
-    thread.view->rights = 0;
-  }
+  if (touches_monitor(theirs, size)) return 0;
+  take_rights(thread, domain, both_bits(anchor.keys.monitor) | both_bits(anchor.keys.arguments));
   return size - borrow_copy(&thread, to, from, size);
 }
 
@@ -97,123 +78,15 @@ inline i64 copy_text_in(Thread& thread, const Domain& domain, char* to, u64 from
   return -ENAMETOOLONG;
 }
 
-// A system call on its way through the filters and the rules.
-struct Call : CallPacket {
-  Thread& thread;
-  Frame& frame;  // the caller's
-  u64 floor;     // where its frozen arguments start
-
-  Domain& domain() const { return *frame.domain; }
-  u64& operator[](int index) { return arguments[index]; }
-  int integer(int index) const { return static_cast<int>(arguments[index]); }
-  u64 frozen_start() const { return thread.slot() + kSlotFrozen + floor; }
-  u64 frozen_end() const { return thread.slot() + kSlotFrozen + thread.frozen; }
-
-  bool is_frozen(u64 address, u64 size = 1) const {
-    return address >= frozen_start() && address < frozen_end() && size <= frozen_end() - address;
-  }
-
-  // Zeroed room that the kernel can read and no domain can change, or null.
-  char* make_room(u64 size) {
-    if (size > kFrozenSize - thread.frozen) return nullptr;
-    char* room = pointer_to<char>(frozen_end());
-    thread.frozen += round_up(size, 8);
-    return room;
-  }
-
-  // Returns the address of the copy, or -errno.
-  i64 stage(const void* data, u64 size) {
-    char* room = make_room(size);
-    if (room == nullptr) return -E2BIG;
-    std::memcpy(room, data, size);
-    return static_cast<i64>(address_of(room));
-  }
-
-  // Both return the address of a copy of what the caller can read at `address`, or -errno.
-  i64 freeze(u64 address, u64 size) {
-    if (is_frozen(address, size)) return static_cast<i64>(address);
-    char* room = make_room(size);
-    if (room == nullptr) return -E2BIG;
-    return copy_in(thread, domain(), room, address, size) ? static_cast<i64>(address_of(room))
-                                                          : -EFAULT;
-  }
-
-  i64 freeze_text(u64 address, u64 limit = kMaxPath) {
-    if (is_frozen(address)) {
-      const u64 size = std::min(limit, frozen_end() - address);
-      const bool ends = std::memchr(pointer_to<char>(address), 0, size) != nullptr;
-      return ends ? static_cast<i64>(address) : -ENAMETOOLONG;
-    }
-    const u64 before = thread.frozen;
-    const u64 capacity = std::min(limit, kFrozenSize - before);
-    char* room = make_room(capacity);
-    const i64 length = copy_text_in(thread, domain(), room, address, capacity);
-    if (length < 0) return length;
-    thread.frozen = before + round_up(length + 1, 8);
-    return static_cast<i64>(address_of(room));
-  }
-
-  bool read(u64 address, void* to, u64 size) {
-    if (!is_frozen(address, size)) return copy_in(thread, domain(), to, address, size);
-    std::memmove(to, pointer_to<void>(address), size);
-    return true;
-  }
-
-  template <class T>
-  bool read(u64 address, T& value) {
-    return read(address, &value, sizeof value);
-  }
-
-  template <class T>
-  bool write(u64 address, const T& value) {
-    return copy_out(thread, domain(), address, &value, sizeof value);
-  }
-
-  void thaw() {
-    if (thread.frozen == floor) return;
-    std::memset(pointer_to<char>(frozen_start()), 0, thread.frozen - floor);
-    thread.frozen = floor;
-  }
-
-  enum class Copies { readable, writable };
-
-  // Makes the call with the caller's keys.
-  i64 impersonate(Copies copies = Copies::readable) {
-    u32 cleared = the().untrusted_mark();
-    if (thread.frozen != floor) {
-      for (const u64 argument : arguments) {
-        if (argument - anchor.arena >= kArenaSize) continue;
-        if (!is_frozen(argument)) return -EFAULT;
-        cleared |= copies == Copies::writable ? both_bits(the().argument_key)
-                                              : no_access(the().argument_key);
-      }
-    }
-    take_rights(thread, domain(), cleared);
-    return borrow_call(&thread, this);
-  }
-};
-
-// The monitor's loop, in loop.hpp. Runs `entry(packet, object)` in a domain or in the host, on this
-// thread. `frame` comes with its domain, and says afterwards how it ended.
-inline void run_in(Thread& thread, Frame& frame, u64 entry, void* packet, u64 size, u64 object = 0);
-inline void serve(Thread& thread, Frame& frame);
-
 // For the host's own requests, which run on its stack.
 class Raised {
  public:
-  Raised() {
-    const u64 all = ~u64{0};
-    system_call(SYS_rt_sigprocmask, SIG_SETMASK, &all, &mask_, sizeof all);
-    set_rights(0);
-  }
+  Raised() { set_rights(0); }
   Raised(const Raised&) = delete;
-  ~Raised() {
-    set_rights(anchor.host_rights);
-    system_call(SYS_rt_sigprocmask, SIG_SETMASK, &mask_, 0, sizeof mask_);
-  }
+  ~Raised() { set_rights(anchor.host_rights); }
 
  private:
-  u64 mask_ = 0;
+  SignalsBlocked blocked_;
 };
 
 }  // namespace privbox::monitor

@@ -1,36 +1,51 @@
 // SPDX-License-Identifier: MIT
-// Every instruction in the process that can change PKRU. A domain can jump to any of them with any
-// registers, so each is followed, before any store or any other load, by one of three checks:
+// Every instruction in the process that can change PKRU.
 //
-//   - The thread's View holds the new value. Only the monitor writes that.
-//   - The new value is 0, and the code goes on in the monitor on the thread's own stack.
-//   - A register holds the secret, which lies under key 0.
+//                      gate                       raises the keys itself
+//   +-----------+      delegate_entry             the kernel has raised them   +-------------+
+//   | a domain, | ---- signal_entry ------------- wants the secret ----------> | the monitor |
+//   | the host  |                                                              | PKRU is 0   |
+//   |           | <--- leave -------------------- lowers them to the View ---- | kInMonitor  |
+//   | kOutside  |                                                              +-------------+
+//   +-----------+      +-----------------------------+   borrow_call, borrow_copy   |   ^
+//                      | one SYSCALL or one copy,    | <----------------------------+   |
+//                      | with the View's: kBorrowing | ------------- give_back ---------+
+//                      +-----------------------------+
+//
+// A domain can jump to any of them with any registers. So each WRPKRU is in one of three macros,
+// and is followed, before any store or any other load, by that macro's check:
+//
+//   LOWER        The thread's View holds the new value. Only the monitor writes that.
+//   RAISE        The new value is 0, and the code goes on in the monitor on the thread's own stack.
+//   WITH_SECRET  A register holds the secret, which lies under key 0.
 //
 // A thread's number is the limit of a segment in its own GDT entries. LSL reads it, and only a
 // system call changes it. The fs and gs bases are the domain's to set, and mean nothing here.
 #pragma once
 
-#include "thread.hpp"
+#include <bit>
+#include <csignal>
+#include <cstddef>
+
+#include "layout.hpp"
 
 namespace privbox::monitor {
 
-inline constexpr u32 kIdentityEntry = 14;
-inline constexpr i64 kRestart = -512;  // a signal came first: make the call again after it
 inline constexpr u64 kMagic = 0x31304d4f44584250;  // before the signal entry
+inline constexpr i64 kLetThrough = kRestart;  // from on_host_call: the call is still to be made
 
-enum class Event : u32 { gate, system_call, signal };
+struct Thread;
 
-#define PRIVBOX_LABEL(declaration, name) PRIVBOX_HIDDEN declaration asm("privbox_domain_" #name)
+#define PRIVBOX_LABEL(declaration, name) \
+  [[gnu::visibility("hidden")]] declaration asm("privbox_domain_" #name)
 
-// From the host or a domain.
-PRIVBOX_LABEL(i64 gate(Op op, const Request* request), gate);
 // From the host only, with signals blocked.
 PRIVBOX_LABEL(void set_rights(u32 rights), set_rights);
-// From the monitor. Runs thread.context until it comes back.
-PRIVBOX_LABEL(Event leave(Thread* thread, const Tail* tail, u8 selector), leave);
+// From the monitor. Runs the thread's context until it comes back.
+PRIVBOX_LABEL(Event leave(Passage* thread, const Tail* tail, u8 selector), leave);
 // From the monitor. These run with the rights in the thread's View.
-PRIVBOX_LABEL(i64 borrow_call(Thread* thread, const CallPacket* call), borrow_call);
-PRIVBOX_LABEL(i64 borrow_copy(Thread* thread, u64 to, u64 from, u64 size), borrow_copy);
+PRIVBOX_LABEL(i64 borrow_call(Passage* thread, const CallPacket* call), borrow_call);
+PRIVBOX_LABEL(i64 borrow_copy(Passage* thread, u64 to, u64 from, u64 size), borrow_copy);
 
 namespace label {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it is a declarator
@@ -52,202 +67,417 @@ PRIVBOX_PLACE(first_event);
 PRIVBOX_PLACE(host_hook);
 #undef PRIVBOX_PLACE
 }  // namespace label
-
-// What the gates call. on_signal returns whether the signal is an event for the monitor's loop.
-PRIVBOX_LABEL(inline bool on_signal(Thread* thread, ucontext_t* frame, siginfo_t* info, u64 fs),
-              on_signal);
-PRIVBOX_LABEL(inline void on_foreign_signal(int number, siginfo_t* info, ucontext_t* frame),
-              on_foreign_signal);
-PRIVBOX_LABEL(inline void serve_host(Thread* thread, Event event), serve_host);
-PRIVBOX_LABEL(inline i64 on_host_call(const CallPacket* call), on_host_call);
 #undef PRIVBOX_LABEL
-
-static_assert(offsetof(Thread, context) == 24 && offsetof(Thread, monitor_sp) == 32 &&
-              offsetof(Thread, view) == 40 && offsetof(Thread, pending) == 48 &&
-              offsetof(Thread, borrow_sp) == 56 && offsetof(Thread, scratch) == 64);
-static_assert(offsetof(Context, fs) == 144 && offsetof(Context, vectors) == 192);
-static_assert(offsetof(Anchor, vector_mask) == 16 && sizeof(View) == 64);
-static_assert(kIdentityEntry * 8 + 3 == 0x73 && kSlotSize == 1 << 21 && kSlotFs == 0x4000 &&
-              kArenaSize == u64{1} << 33);
-
-#ifdef PRIVBOX_DOMAIN_TESTING
-#define PRIVBOX_WEAKENED_CHECK                         \
-  "testb $1, privbox_domain_anchor+24(%rip); jnz 8f\n" \
-  "testb $2, privbox_domain_anchor+24(%rip); jz 7f\n"  \
-  "cmp %fs:0x800, %eax; je 8f\n" /* where the paper keeps it */ "7:\n"
-#else
-#define PRIVBOX_WEAKENED_CHECK ""
-#endif
-
-// These change rcx and rdx.
-#define PRIVBOX_THREAD_NUMBER "mov $0x73, %ecx; lsl %ecx, %ecx; jnz privbox_domain_refuse\n"
-#define PRIVBOX_LOWER                                                                     \
-  "xor %ecx, %ecx; xor %edx, %edx; wrpkru\n" PRIVBOX_WEAKENED_CHECK PRIVBOX_THREAD_NUMBER \
-  "shl $6, %rcx; add privbox_domain_anchor+8(%rip), %rcx\n"                               \
-  "cmp (%rcx), %eax; jne privbox_domain_refuse; 8:\n"
-// Leaves the Thread in rcx.
-#define PRIVBOX_RAISE                                                  \
-  "xor %eax, %eax; xor %ecx, %ecx; xor %edx, %edx; wrpkru\n"           \
-  "test %eax, %eax; jnz privbox_domain_refuse\n" PRIVBOX_THREAD_NUMBER \
-  "shl $21, %rcx; add privbox_domain_anchor(%rip), %rcx\n"
-#define PRIVBOX_WITH_SECRET                                                   \
-  "mov privbox_domain_secret(%rip), %r8; xor %ecx, %ecx; xor %edx, %edx\n"    \
-  "wrpkru; cmp privbox_domain_secret(%rip), %r8; jne privbox_domain_refuse\n" \
-  "xor %r8d, %r8d\n"
-#define PRIVBOX_AT(name) \
-  ".weak privbox_domain_" #name "; .hidden privbox_domain_" #name "; privbox_domain_" #name ":\n"
-
-// Never called. As an inline function, it is in a program only if start() is.
-PRIVBOX_HIDDEN __attribute__((naked, no_instrument_function, no_stack_protector)) inline void
-gate_code() {
-  // clang-format off
-  asm(
-  PRIVBOX_AT(start)
-  // Until it commits, a signal may send the thread back to the start.
-  PRIVBOX_AT(gate)
-    PRIVBOX_RAISE
-    "movq $1, (%rcx)\n"
-  PRIVBOX_AT(gate_committed)
-    "mov %rsp, 16(%rcx); mov %rcx, %rsp\n"
-    "lea privbox_domain_gate_return(%rip), %rcx; mov %rcx, 8(%rsp)\n"
-    "mov $0x202, %r11d; xor %ecx, %ecx; jmp 1f\n"
-
-  // The kernel has raised the rights, filled in the record and pointed rsp at it.
-  PRIVBOX_AT(delegate_entry)
-    "mov $1, %ecx\n"
-  "1: mov %rax, 64(%rsp); mov 24(%rsp), %rax\n"
-    "mov %r8, (%rax); mov %r9, 8(%rax); mov %r10, 16(%rax); mov %r11, 24(%rax)\n"
-    "mov %r12, 32(%rax); mov %r13, 40(%rax); mov %r14, 48(%rax); mov %r15, 56(%rax)\n"
-    "mov %rdi, 64(%rax); mov %rsi, 72(%rax); mov %rbp, 80(%rax); mov %rbx, 88(%rax)\n"
-    "mov %rdx, 96(%rax); mov %r11, 136(%rax); mov %rax, %rbx; mov %rsp, %rdi\n"
-    "mov 64(%rdi), %rax; mov %rax, 104(%rbx)\n"
-    "mov 8(%rdi), %rax; mov %rax, 112(%rbx); mov %rax, 128(%rbx)\n"
-    "mov 16(%rdi), %rax; mov %rax, 120(%rbx)\n"
-    "rdfsbase %rax; mov %rax, 144(%rbx); rdgsbase %rax; mov %rax, 152(%rbx)\n"
-    "mov privbox_domain_anchor+16(%rip), %eax; xor %edx, %edx; xsave64 192(%rbx)\n"
-    "mov %ecx, %eax\n"
-  // Returns eax from leave(), for the Thread in rdi.
-  "privbox_domain_back:\n"
-    "mov 32(%rdi), %rsp; pushq $0x202; popfq\n"
-    "mov 40(%rdi), %rcx; movb $0, 4(%rcx)\n"
-    "lea 0x4000(%rdi), %rcx; wrfsbase %rcx\n"
-    "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbp; pop %rbx; ret\n"
-
-  PRIVBOX_AT(leave)
-    "push %rbx; push %rbp; push %r12; push %r13; push %r14; push %r15; mov %rsp, 32(%rdi)\n"
-    "movq $0, (%rdi)\n"
-  // A signal from here to the end leaves the Context as it is.
-  PRIVBOX_AT(leave_start)
-    "cmpq $0, 48(%rdi); je 1f\n"
-    "movq $1, (%rdi); mov $2, %eax; jmp privbox_domain_back\n"
-  "1: mov 40(%rdi), %rcx; mov %dl, 4(%rcx); mov 24(%rdi), %rbx\n"
-    "mov privbox_domain_anchor+16(%rip), %eax; xor %edx, %edx; xrstor64 192(%rbx)\n"
-    "test $0x200, %eax; jnz privbox_domain_refuse\n"
-    "mov 144(%rbx), %rax; wrfsbase %rax; mov 152(%rbx), %rax; wrgsbase %rax\n"
-    "mov (%rcx), %eax; mov %rsi, %rsp\n"
-    "mov (%rbx), %r8; mov 8(%rbx), %r9; mov 16(%rbx), %r10; mov 24(%rbx), %r11\n"
-    "mov 32(%rbx), %r12; mov 40(%rbx), %r13; mov 48(%rbx), %r14; mov 56(%rbx), %r15\n"
-    "mov 64(%rbx), %rdi; mov 72(%rbx), %rsi; mov 80(%rbx), %rbp; mov 88(%rbx), %rbx\n"
-    PRIVBOX_LOWER
-    // After a call, rcx is free to hold the target. Otherwise it goes below the red zone: IRET
-    // would be slow, and QEMU before 9.1 faults on it in ring 3.
-    "cmpq $0, 48(%rsp); jne 1f\n"
-    "pop %rax; pop %rcx; pop %rdx; popfq; pop %rsp; jmp *%rcx\n"
-  "1: mov 32(%rsp), %rcx; mov 40(%rsp), %rax; mov %rax, (%rcx)\n"
-    "pop %rax; pop %rcx; pop %rdx; popfq; pop %rsp; ret $128\n"
-  PRIVBOX_AT(leave_end)
-
-  PRIVBOX_AT(borrow_call)
-    "push %rbx; mov %rsp, 56(%rdi); movq $2, (%rdi)\n"
-    "mov 40(%rdi), %rax; mov (%rax), %eax\n"
-    "mov (%rsi), %rbx; mov 24(%rsi), %r11; mov 32(%rsi), %r10; mov 40(%rsi), %r8\n"
-    "mov 48(%rsi), %r9\n"
-  // A signal from here to the SYSCALL sends the thread to borrow_abort.
-  PRIVBOX_AT(borrow_check)
-    "cmpq $0, 48(%rdi); jne privbox_domain_borrow_abort\n"
-    "mov 8(%rsi), %rdi; mov 16(%rsi), %rsi\n"
-    PRIVBOX_LOWER
-    "mov %r11, %rdx; mov %rbx, %rax\n"
-  PRIVBOX_AT(borrow_syscall)
-    "syscall; mov %rax, %rsi\n"
-  "privbox_domain_give_back:\n"
-    PRIVBOX_RAISE
-    "cmpq $2, (%rcx); jne privbox_domain_refuse\n"
-    "mov 56(%rcx), %rsp; movq $1, (%rcx); mov %rsi, %rax; pop %rbx; ret\n"
-  PRIVBOX_AT(borrow_abort)
-    "mov $-512, %rsi; jmp privbox_domain_give_back\n"
-
-  // Returns the number of bytes that it could not copy.
-  PRIVBOX_AT(borrow_copy)
-    "push %rbx; mov %rsp, 56(%rdi); movq $2, (%rdi)\n"
-    "mov 40(%rdi), %rax; mov (%rax), %eax\n"
-    "mov %rsi, %rdi; mov %rdx, %rsi; mov %rcx, %rbx\n"
-    PRIVBOX_LOWER
-    "mov %rbx, %rcx\n"
-  PRIVBOX_AT(borrow_move)
-    "rep movsb\n"
-  PRIVBOX_AT(borrow_fault)
-    "mov %rcx, %rsi; jmp privbox_domain_give_back\n"
-
-  PRIVBOX_AT(set_rights)
-    "mov %edi, %eax\n"
-    PRIVBOX_WITH_SECRET
-    "ret\n"
-
-  // The kernel starts a handler with access to key 0 alone.
-    ".quad 0x31304d4f44584250\n"
-  PRIVBOX_AT(signal_entry)
-    "xor %eax, %eax\n"
-    PRIVBOX_WITH_SECRET
-    "pushq $0x202; popfq; lea 8(%rsp), %rdx\n"
-    "mov %rsp, %rax; sub privbox_domain_anchor(%rip), %rax; shr $33, %rax\n"
-    "jnz privbox_domain_on_foreign_signal\n"
-    "mov %rsp, %rbx; and $-0x200000, %rbx; rdfsbase %rbp\n"
-    "lea 0x4000(%rbx), %rcx; wrfsbase %rcx; mov 40(%rbx), %rcx; movb $0, 4(%rcx)\n"
-    "mov %rdx, %r12; mov %rbx, %rdi; xchg %rsi, %rdx; mov %rbp, %rcx\n"
-    "sub $8, %rsp; call privbox_domain_on_signal\n"
-    "test %al, %al; mov %rbx, %rdi; mov $2, %eax; jnz privbox_domain_back\n"
-    "wrfsbase %rbp; mov %r12, %rsp; mov $15, %eax; syscall\n"
-
-  "privbox_domain_refuse: ud2\n"
-  PRIVBOX_AT(end)
-
-  // The rest has no privilege.
-  "privbox_domain_gate_return: ret\n"
-
-  // Where the first event of a host's thread returns to, as if from leave().
-  PRIVBOX_AT(first_event)
-    "mov %eax, %esi; call privbox_domain_serve_host\n"
-
-  // Calls rax. The zeros end a backtrace.
-  PRIVBOX_AT(begin_call)
-    "push $0; push $0; call *%rax\n"
-    "mov %rax, %rsi; xor %edi, %edi; jmp privbox_domain_gate\n"
-
-  // Comes before a SYSCALL in glibc, and sets ZF if that is still to be made. In a domain it is.
-  PRIVBOX_AT(host_hook)
-    "mov %rax, %r11; push %rdx; xor %ecx, %ecx; rdpkru; pop %rdx\n"
-    "test $1, %al; mov %r11, %rax; jz 1f\n"
-    "cmp %eax, %eax; ret\n"
-  "1: push %rbp; mov %rsp, %rbp\n"
-    "push %r9; push %r8; push %r10; push %rdx; push %rsi; push %rdi; push %rax; mov %rsp, %rdi\n"
-    "sub $512, %rsp; and $-16, %rsp; fxsave64 (%rsp)\n"
-    "call privbox_domain_on_host_call\n"
-    "cmp $-512, %rax; cmove -56(%rbp), %rax\n"
-    "fxrstor64 (%rsp); lea -48(%rbp), %rsp\n"
-    "pop %rdi; pop %rsi; pop %rdx; pop %r10; pop %r8; pop %r9; pop %rbp; ret\n");
-  // clang-format on
-}
-
-#undef PRIVBOX_AT
-#undef PRIVBOX_WITH_SECRET
-#undef PRIVBOX_RAISE
-#undef PRIVBOX_LOWER
-#undef PRIVBOX_THREAD_NUMBER
-#undef PRIVBOX_WEAKENED_CHECK
 
 inline bool is_between(u64 address, const char* start, const char* end) {
   return address >= address_of(start) && address < address_of(end);
 }
+
+static_assert(Event::gate == Event{0} && Op::finish == Op{0}, "The gates make these with XOR.");
+
+// NOLINTBEGIN(bugprone-macro-parentheses): they are names
+#define PRIVBOX_SET(name, value) asm volatile(".set " #name ", %c0" : : "i"(i64(value)))
+#define PRIVBOX_FIELD(type, field) PRIVBOX_SET(type.field, offsetof(type, field))
+#define PRIVBOX_SAVED(name, index) PRIVBOX_SET(Context.name, offsetof(Context, regs) + 8 * index)
+#define PRIVBOX_ARGUMENT(name, index) \
+  PRIVBOX_SET(CallPacket.name, offsetof(CallPacket, arguments) + 8 * index)
+// NOLINTEND(bugprone-macro-parentheses)
+
+// Never called. As an inline function, it is in a program only if the monitor's start is. What it
+// calls is in start/entries.hpp.
+[[gnu::visibility("hidden")]] __attribute__((naked, no_instrument_function,
+                                             no_stack_protector)) inline void
+gate_code() {
+  PRIVBOX_FIELD(Anchor, arena);
+  PRIVBOX_FIELD(Anchor, views);
+  PRIVBOX_FIELD(Anchor, vector_mask);
+  PRIVBOX_FIELD(Passage, phase);
+  PRIVBOX_FIELD(Passage, entry_ip);
+  PRIVBOX_FIELD(Passage, entry_sp);
+  PRIVBOX_FIELD(Passage, context);
+  PRIVBOX_FIELD(Passage, monitor_sp);
+  PRIVBOX_FIELD(Passage, view);
+  PRIVBOX_FIELD(Passage, pending);
+  PRIVBOX_FIELD(Passage, borrow_sp);
+  PRIVBOX_FIELD(Passage, scratch);
+  PRIVBOX_FIELD(View, rights);
+  PRIVBOX_FIELD(View, selector);
+  PRIVBOX_FIELD(Tail, rsp);
+  PRIVBOX_FIELD(Tail, rip);
+  PRIVBOX_FIELD(Tail, through_stack);
+  PRIVBOX_FIELD(Context, fs);
+  PRIVBOX_FIELD(Context, gs);
+  PRIVBOX_FIELD(Context, vectors);
+  PRIVBOX_SAVED(r8, REG_R8);
+  PRIVBOX_SAVED(r9, REG_R9);
+  PRIVBOX_SAVED(r10, REG_R10);
+  PRIVBOX_SAVED(r11, REG_R11);
+  PRIVBOX_SAVED(r12, REG_R12);
+  PRIVBOX_SAVED(r13, REG_R13);
+  PRIVBOX_SAVED(r14, REG_R14);
+  PRIVBOX_SAVED(r15, REG_R15);
+  PRIVBOX_SAVED(rdi, REG_RDI);
+  PRIVBOX_SAVED(rsi, REG_RSI);
+  PRIVBOX_SAVED(rbp, REG_RBP);
+  PRIVBOX_SAVED(rbx, REG_RBX);
+  PRIVBOX_SAVED(rdx, REG_RDX);
+  PRIVBOX_SAVED(rax, REG_RAX);
+  PRIVBOX_SAVED(rcx, REG_RCX);
+  PRIVBOX_SAVED(rsp, REG_RSP);
+  PRIVBOX_SAVED(rip, REG_RIP);
+  PRIVBOX_SAVED(flags, REG_EFL);
+  PRIVBOX_FIELD(CallPacket, number);
+  PRIVBOX_ARGUMENT(rdi, 0);
+  PRIVBOX_ARGUMENT(rsi, 1);
+  PRIVBOX_ARGUMENT(rdx, 2);
+  PRIVBOX_ARGUMENT(r10, 3);
+  PRIVBOX_ARGUMENT(r8, 4);
+  PRIVBOX_ARGUMENT(r9, 5);
+  PRIVBOX_SET(CallPacket.size, sizeof(CallPacket));
+  PRIVBOX_SET(View.shift, std::countr_zero(sizeof(View)));
+  PRIVBOX_SET(Arena.shift, std::countr_zero(kArenaSize));
+  PRIVBOX_SET(Slot.shift, std::countr_zero(kSlotSize));
+  PRIVBOX_SET(Slot.size, kSlotSize);
+  PRIVBOX_SET(Slot.fs, kSlotFs);
+  PRIVBOX_SET(Phase.outside, kOutside);
+  PRIVBOX_SET(Phase.in_monitor, kInMonitor);
+  PRIVBOX_SET(Phase.borrowing, kBorrowing);
+  PRIVBOX_SET(Event.system_call, Event::system_call);
+  PRIVBOX_SET(Event.signal, Event::signal);
+  PRIVBOX_SET(Calls.allow, kAllowCalls);
+  PRIVBOX_SET(Result.restart, kRestart);
+  PRIVBOX_SET(Result.let_through, kLetThrough);
+  PRIVBOX_SET(Segment.identity, kIdentityEntry * 8 + 3);
+  PRIVBOX_SET(Flags.plain, kPlainFlags);
+  PRIVBOX_SET(Xsave.pkru, kPkruState);
+  PRIVBOX_SET(Fxsave.size, Context::kHeader);
+  PRIVBOX_SET(Stack.red_zone, kRedZone);
+  PRIVBOX_SET(Pkru.no_host, no_access(0));
+  PRIVBOX_SET(Sys.rt_sigreturn, SYS_rt_sigreturn);
+  PRIVBOX_SET(Magic.low, kMagic & 0xffffffff);
+  PRIVBOX_SET(Magic.high, kMagic >> 32);
+  asm(R"(
+.macro PLACE name
+	.weak	privbox_domain_\name
+	.hidden	privbox_domain_\name
+privbox_domain_\name\():
+.endm
+
+# Leaves it in rcx.
+.macro THREAD_NUMBER
+	mov	$Segment.identity, %ecx
+	lsl	%ecx, %ecx
+	jnz	privbox_domain_refuse
+.endm
+
+# Takes the rights in eax. Changes rcx and rdx.
+.macro LOWER
+	xor	%ecx, %ecx
+	xor	%edx, %edx
+	wrpkru
+	THREAD_NUMBER
+	shl	$View.shift, %rcx
+	add	privbox_domain_anchor+Anchor.views(%rip), %rcx
+	cmp	View.rights(%rcx), %eax
+	jne	privbox_domain_refuse
+.endm
+
+# Leaves the Passage in rcx. Changes rax and rdx.
+.macro RAISE
+	xor	%eax, %eax
+	xor	%ecx, %ecx
+	xor	%edx, %edx
+	wrpkru
+	test	%eax, %eax
+	jnz	privbox_domain_refuse
+	THREAD_NUMBER
+	shl	$Slot.shift, %rcx
+	add	privbox_domain_anchor+Anchor.arena(%rip), %rcx
+.endm
+
+# Takes the rights in eax. Changes rcx, rdx and r8.
+.macro WITH_SECRET
+	mov	privbox_domain_secret(%rip), %r8
+	xor	%ecx, %ecx
+	xor	%edx, %edx
+	wrpkru
+	cmp	privbox_domain_secret(%rip), %r8
+	jne	privbox_domain_refuse
+	xor	%r8d, %r8d
+.endm
+
+# Leaves the rights of the View in eax, for the Passage in rdi.
+.macro BEGIN_BORROWING
+	push	%rbx
+	mov	%rsp, Passage.borrow_sp(%rdi)
+	movq	$Phase.borrowing, Passage.phase(%rdi)
+	mov	Passage.view(%rdi), %rax
+	mov	View.rights(%rax), %eax
+.endm
+
+PLACE start
+
+# Does what the delegate does for a system call. Until it commits, a signal may send the thread
+# back to the start.
+PLACE gate
+	RAISE
+	movq	$Phase.in_monitor, Passage.phase(%rcx)
+PLACE gate_committed
+	mov	%rsp, Passage.entry_sp(%rcx)
+	mov	%rcx, %rsp
+	lea	privbox_domain_gate_return(%rip), %rcx
+	mov	%rcx, Passage.entry_ip(%rsp)
+	mov	$Flags.plain, %r11d
+	xor	%ecx, %ecx				# Event::gate
+	jmp	1f
+
+# The kernel has raised the rights, filled in the record and pointed rsp at it. r11 has the flags.
+PLACE delegate_entry
+	mov	$Event.system_call, %ecx
+1:	mov	%rax, Passage.scratch(%rsp)
+	mov	Passage.context(%rsp), %rax
+.irp name, r8, r9, r10, r11, r12, r13, r14, r15, rdi, rsi, rbp, rbx, rdx
+	mov	%\name, Context.\name(%rax)
+.endr
+	mov	%r11, Context.flags(%rax)
+	mov	%rax, %rbx
+	mov	%rsp, %rdi
+	mov	Passage.scratch(%rdi), %rax
+	mov	%rax, Context.rax(%rbx)
+	mov	Passage.entry_ip(%rdi), %rax
+	mov	%rax, Context.rcx(%rbx)
+	mov	%rax, Context.rip(%rbx)
+	mov	Passage.entry_sp(%rdi), %rax
+	mov	%rax, Context.rsp(%rbx)
+	rdfsbase %rax
+	mov	%rax, Context.fs(%rbx)
+	rdgsbase %rax
+	mov	%rax, Context.gs(%rbx)
+	mov	privbox_domain_anchor+Anchor.vector_mask(%rip), %eax
+	xor	%edx, %edx
+	xsave64	Context.vectors(%rbx)
+	mov	%ecx, %eax
+
+# Returns the Event in eax from leave(), for the Passage in rdi.
+privbox_domain_back:
+	mov	Passage.monitor_sp(%rdi), %rsp
+	pushq	$Flags.plain
+	popfq
+	mov	Passage.view(%rdi), %rcx
+	movb	$Calls.allow, View.selector(%rcx)
+	lea	Slot.fs(%rdi), %rcx
+	wrfsbase %rcx
+.irp name, r15, r14, r13, r12, rbp, rbx
+	pop	%\name
+.endr
+	ret
+
+# rdi is the Passage, rsi the Tail and dl the selector.
+PLACE leave
+.irp name, rbx, rbp, r12, r13, r14, r15
+	push	%\name
+.endr
+	mov	%rsp, Passage.monitor_sp(%rdi)
+	movq	$Phase.outside, Passage.phase(%rdi)
+# A signal from here to the end leaves the Context as it is.
+PLACE leave_start
+	cmpq	$0, Passage.pending(%rdi)
+	je	1f
+	movq	$Phase.in_monitor, Passage.phase(%rdi)
+	mov	$Event.signal, %eax
+	jmp	privbox_domain_back
+1:	mov	Passage.view(%rdi), %rcx
+	mov	%dl, View.selector(%rcx)
+	mov	Passage.context(%rdi), %rbx
+	mov	privbox_domain_anchor+Anchor.vector_mask(%rip), %eax
+	xor	%edx, %edx
+	xrstor64 Context.vectors(%rbx)
+	test	$Xsave.pkru, %eax			# without this bit it has not loaded PKRU
+	jnz	privbox_domain_refuse
+	mov	Context.fs(%rbx), %rax
+	wrfsbase %rax
+	mov	Context.gs(%rbx), %rax
+	wrgsbase %rax
+	mov	View.rights(%rcx), %eax
+	mov	%rsi, %rsp
+.irp name, r8, r9, r10, r11, r12, r13, r14, r15, rdi, rsi, rbp, rbx
+	mov	Context.\name(%rbx), %\name
+.endr
+	LOWER
+# After a call, rcx is free to hold the target. Otherwise it goes below the red zone: IRET would
+# be slow, and QEMU before 9.1 faults on it in ring 3.
+	cmpq	$0, Tail.through_stack(%rsp)
+	jne	1f
+	pop	%rax
+	pop	%rcx
+	pop	%rdx
+	popfq
+	pop	%rsp
+	jmp	*%rcx
+1:	mov	Tail.rsp(%rsp), %rcx
+	mov	Tail.rip(%rsp), %rax
+	mov	%rax, (%rcx)
+	pop	%rax
+	pop	%rcx
+	pop	%rdx
+	popfq
+	pop	%rsp
+	ret	$Stack.red_zone
+PLACE leave_end
+
+# rdi is the Passage and rsi the CallPacket.
+PLACE borrow_call
+	BEGIN_BORROWING
+	mov	CallPacket.number(%rsi), %rbx		# LOWER needs rax and rdx
+	mov	CallPacket.rdx(%rsi), %r11
+	mov	CallPacket.r10(%rsi), %r10
+	mov	CallPacket.r8(%rsi), %r8
+	mov	CallPacket.r9(%rsi), %r9
+# A signal from here to the SYSCALL sends the thread to borrow_abort.
+PLACE borrow_check
+	cmpq	$0, Passage.pending(%rdi)
+	jne	privbox_domain_borrow_abort
+	mov	CallPacket.rdi(%rsi), %rdi
+	mov	CallPacket.rsi(%rsi), %rsi
+	LOWER
+	mov	%r11, %rdx
+	mov	%rbx, %rax
+PLACE borrow_syscall
+	syscall
+	mov	%rax, %rsi
+
+# Returns rsi. The phase stops a thread that had not borrowed.
+privbox_domain_give_back:
+	RAISE
+	cmpq	$Phase.borrowing, Passage.phase(%rcx)
+	jne	privbox_domain_refuse
+	mov	Passage.borrow_sp(%rcx), %rsp
+	movq	$Phase.in_monitor, Passage.phase(%rcx)
+	mov	%rsi, %rax
+	pop	%rbx
+	ret
+
+PLACE borrow_abort
+	mov	$Result.restart, %rsi
+	jmp	privbox_domain_give_back
+
+# rdi is the Passage. Copies rcx bytes from rdx to rsi, and returns how many it could not.
+PLACE borrow_copy
+	BEGIN_BORROWING
+	mov	%rsi, %rdi
+	mov	%rdx, %rsi
+	mov	%rcx, %rbx
+	LOWER
+	mov	%rbx, %rcx
+# A fault here sends the thread to borrow_fault.
+PLACE borrow_move
+	rep movsb
+PLACE borrow_fault
+	mov	%rcx, %rsi
+	jmp	privbox_domain_give_back
+
+PLACE set_rights
+	mov	%edi, %eax
+	WITH_SECRET
+	ret
+
+# The kernel starts a handler with access to key 0 alone. rdi is the signal and rsi its siginfo_t.
+	.long	Magic.low, Magic.high
+PLACE signal_entry
+	xor	%eax, %eax
+	WITH_SECRET
+	pushq	$Flags.plain
+	popfq
+	lea	8(%rsp), %rdx				# the ucontext_t
+	mov	%rsp, %rax
+	sub	privbox_domain_anchor+Anchor.arena(%rip), %rax
+	shr	$Arena.shift, %rax
+	jnz	privbox_domain_on_foreign_signal	# the thread has no slot
+	mov	%rsp, %rbx
+	and	$-Slot.size, %rbx			# the Passage
+	rdfsbase %rbp
+	lea	Slot.fs(%rbx), %rcx
+	wrfsbase %rcx
+	mov	Passage.view(%rbx), %rcx
+	movb	$Calls.allow, View.selector(%rcx)
+	mov	%rdx, %r12
+	mov	%rbx, %rdi
+	xchg	%rsi, %rdx
+	mov	%rbp, %rcx
+	sub	$8, %rsp
+	call	privbox_domain_on_signal		# (thread, frame, info, fs)
+	test	%al, %al
+	mov	%rbx, %rdi
+	mov	$Event.signal, %eax
+	jnz	privbox_domain_back
+	wrfsbase %rbp					# it had interrupted the monitor, which goes on
+	mov	%r12, %rsp
+	mov	$Sys.rt_sigreturn, %eax
+	syscall
+
+privbox_domain_refuse:
+	ud2
+PLACE end
+
+# The rest has no privilege.
+
+privbox_domain_gate_return:
+	ret
+
+# Where the first event of a thread of the host returns to, as if from leave().
+PLACE first_event
+	mov	%eax, %esi
+	call	privbox_domain_on_first_event		# (thread, event)
+
+# Calls rax, and takes its result through the gate. The zeros end a backtrace.
+PLACE begin_call
+	push	$0
+	push	$0
+	call	*%rax
+	mov	%rax, %rsi
+	xor	%edi, %edi				# Op::finish
+	jmp	privbox_domain_gate
+
+# Comes before a SYSCALL of the host, and sets ZF if that is still to be made. In a domain it is.
+PLACE host_hook
+	mov	%rax, %r11
+	push	%rdx
+	xor	%ecx, %ecx
+	rdpkru
+	pop	%rdx
+	test	$Pkru.no_host, %al
+	mov	%r11, %rax
+	jz	1f
+	cmp	%eax, %eax
+	ret
+1:	push	%rbp
+	mov	%rsp, %rbp
+.irp name, r9, r8, r10, rdx, rsi, rdi, rax		# a CallPacket
+	push	%\name
+.endr
+	mov	%rsp, %rdi
+	sub	$Fxsave.size, %rsp
+	and	$-16, %rsp
+	fxsave64 (%rsp)
+	call	privbox_domain_on_host_call
+	cmp	$Result.let_through, %rax
+	cmove	CallPacket.number-CallPacket.size(%rbp), %rax
+	fxrstor64 (%rsp)
+	lea	CallPacket.rdi-CallPacket.size(%rbp), %rsp
+.irp name, rdi, rsi, rdx, r10, r8, r9, rbp
+	pop	%\name
+.endr
+	ret
+
+.irp name, PLACE, THREAD_NUMBER, LOWER, RAISE, WITH_SECRET, BEGIN_BORROWING
+	.purgem	\name
+.endr
+)");
+}
+
+#undef PRIVBOX_ARGUMENT
+#undef PRIVBOX_SAVED
+#undef PRIVBOX_FIELD
+#undef PRIVBOX_SET
 
 }  // namespace privbox::monitor

@@ -2,29 +2,19 @@
 // Maps a program or its loader, as exec does. The monitor sees only the system calls.
 #pragma once
 
-#include <elf.h>
 #include <fcntl.h>
 
-#include "../protocol/system.hpp"
+#include "../protocol/program_file.hpp"
 
 namespace privbox::monitor::inside {
-
-inline constexpr u64 kMaxHeaders = 64;
 
 struct Elf {
   u64 base;  // what was added to each address
   u64 entry;
   u64 headers;
   u64 header_count;
-  char interpreter[256];
+  ElfFile::Name interpreter;  // empty if it has none
 };
-
-inline bool is_runnable(const Elf64_Ehdr& header) {
-  return peek<u32>(address_of(header.e_ident)) == 0x464c457f &&
-         header.e_ident[EI_CLASS] == ELFCLASS64 && header.e_machine == EM_X86_64 &&
-         (header.e_type == ET_DYN || header.e_type == ET_EXEC) &&
-         header.e_phentsize == sizeof(Elf64_Phdr) && header.e_phnum <= kMaxHeaders;
-}
 
 inline i64 map_segment(int file, const Elf64_Phdr& segment, u64 base) {
   const u64 start = page_of(base + segment.p_vaddr);
@@ -48,22 +38,17 @@ inline i64 map_segment(int file, const Elf64_Phdr& segment, u64 base) {
 }
 
 inline i64 map_file(int file, Elf& elf) {
-  Elf64_Ehdr header;
-  Elf64_Phdr segments[kMaxHeaders];
-  if (system_call(SYS_pread64, file, &header, sizeof header, 0) != sizeof header ||
-      !is_runnable(header)) {
-    return -ENOEXEC;
-  }
-  const i64 size = header.e_phnum * static_cast<i64>(sizeof(Elf64_Phdr));
-  if (system_call(SYS_pread64, file, segments, size, header.e_phoff) != size) return -ENOEXEC;
+  const ElfFile source(file);
+  const Elf64_Ehdr& header = source.header();
+  if (!is_runnable(file, source)) return -ENOEXEC;
   u64 low = ~u64{0};
   u64 high = 0;
-  for (u64 index = 0; index < header.e_phnum; ++index) {
-    const Elf64_Phdr& segment = segments[index];
-    if (segment.p_type != PT_LOAD) continue;
-    if (segment.p_vaddr < low) low = page_of(segment.p_vaddr);
-    if (segment.p_vaddr + segment.p_memsz > high) high = segment.p_vaddr + segment.p_memsz;
-  }
+  source.segment([&](const Elf64_Phdr& segment) {
+    if (segment.p_type != PT_LOAD) return false;
+    low = std::min(low, page_of(segment.p_vaddr));
+    high = std::max(high, segment.p_vaddr + segment.p_memsz);
+    return false;
+  });
   if (low >= high) return -ENOEXEC;
   const u64 start = header.e_type == ET_EXEC ? reserve(high - low, MAP_FIXED_NOREPLACE, low)
                                              : reserve(high - low);
@@ -73,19 +58,15 @@ inline i64 map_file(int file, Elf& elf) {
   elf.headers = start + header.e_phoff;
   elf.header_count = header.e_phnum;
   elf.interpreter[0] = '\0';
-  for (u64 index = 0; index < header.e_phnum; ++index) {
-    const Elf64_Phdr& segment = segments[index];
-    i64 result = 0;
+  i64 result = 0;
+  source.segment([&](const Elf64_Phdr& segment) {
     if (segment.p_type == PT_LOAD) result = map_segment(file, segment, elf.base);
     if (segment.p_type == PT_PHDR) elf.headers = elf.base + segment.p_vaddr;
-    if (segment.p_type == PT_INTERP) {
-      if (segment.p_filesz >= sizeof elf.interpreter) return -ENOEXEC;
-      result = system_call(SYS_pread64, file, elf.interpreter, segment.p_filesz, segment.p_offset);
-      elf.interpreter[segment.p_filesz] = '\0';
-    }
-    if (result < 0) return result;
-  }
-  return 0;
+    if (segment.p_type == PT_INTERP && !read_interpreter(source, segment, elf.interpreter))
+      result = -ENOEXEC;
+    return result < 0;
+  });
+  return std::min<i64>(result, 0);
 }
 
 // Returns 0, or -errno.

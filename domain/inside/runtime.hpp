@@ -8,9 +8,8 @@
 
 #include <cstddef>
 
-#include "../core/gates.hpp"
+#include "../protocol/gate.hpp"
 #include "elf.hpp"
-#include "../protocol/home.hpp"
 
 namespace privbox::monitor::inside {
 
@@ -24,10 +23,10 @@ inline u64 read_fs() {
 
 inline void write_fs(u64 base) { asm volatile("wrfsbase %0" : : "r"(base) : "memory"); }
 
-// The loader wants a program. This one needs libc, imports the Functions, and has thread variables
-// in the place of the host's, so that the host's code finds errno where it expects it.
+// The loader wants a program. This one needs libc, imports the LibcFunctions, and has thread
+// variables in the place of the host's, so that the host's code finds errno where it expects it.
 struct Program {
-  static constexpr u64 kImports = sizeof(Functions) / 8;
+  static constexpr u64 kImports = sizeof(LibcFunctions) / 8;
   static constexpr char kNames[] =
       "\0libc.so.6\0dlopen\0dlsym\0dlerror\0pthread_create\0pthread_detach\0uselocale\0__rseq_"
       "offset";
@@ -138,8 +137,7 @@ inline void join_runtime(Home& home) {
   const Locked locked(home.boot_lock);
   const u64 own = thread;
   write_fs(home.first_thread);
-  const Request skip{.a = 1};
-  gate(Op::skip_clone, &skip);
+  ask_directly(request::SkipClone{});
   const int error = home.libc.pthread_create(
       &thread, nullptr, [](void* none) { return none; }, nullptr);
   write_fs(error == 0 ? thread : own);
@@ -151,7 +149,7 @@ inline void join_runtime(Home& home) {
       RSEQ_CPU_ID_REGISTRATION_FAILED;
 }
 
-// Where every call into a domain begins. The fourth argument's register is taken.
+// The Enter of every domain.
 inline i64 enter(void* packet, void* object, Entry* entry, u64, Home* home) {
   join_runtime(*home);
   return entry(packet, object);
@@ -169,7 +167,7 @@ struct Lookup {
 inline i64 look_up(void* packet, void*) {
   auto& lookup = *static_cast<Lookup*>(packet);
   Home& home = *lookup.home;
-  const Functions& libc = home.libc;
+  const LibcFunctions& libc = home.libc;
   const char* problem = "no library has been loaded";
   if (lookup.is_library && boot(home, lookup.machine) != 0) problem = "its loader cannot start";
   if (home.first_thread != 0) {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "filters.hpp"
+#include "lifetime.hpp"
 
 namespace privbox::monitor {
 
@@ -40,158 +41,246 @@ inline i64 explain(const Frame& frame, Error& error) {
   return -1;
 }
 
-inline i64 answer_call(Thread& thread, const Frame& caller, const Request& asked, Error& error) {
-  Domain* child = find_child(*caller.domain, asked.domain);
-  alignas(64) char packet[kMaxPacket];
-  if (child == nullptr) return fail(error, Cause::invalid, "only a domain's maker can call it");
-  if (asked.c > kMaxPacket || !copy_in(thread, *caller.domain, packet, asked.b, asked.c)) {
-    return fail(error, Cause::invalid, "the arguments of the call cannot be read");
-  }
-  if (has_vault()) return refuse_vault(error);
-  Frame frame(*child, asked.domain);
-  frame.loading = asked.d != 0;
-  const u64 mask = thread.mask;
-  run_in(thread, frame, asked.a, packet, asked.c);
-  thread.mask = mask;
-  if (child->program) end_program(thread, frame);
-  if (frame.end != Frame::End::returned) return explain(frame, error);
-  copy_out(thread, *caller.domain, asked.b, packet, asked.c);
-  return 0;
-}
+// For those who ask: one thread, in one frame.
+class Answers {
+ public:
+  Answers(Monitor& monitor, Thread& thread, Frame& frame)
+      : monitor_(monitor), thread_(thread), frame_(frame), asker_(*frame.domain) {}
 
-inline i64 answer_create(Thread& thread, Domain& parent, const Request& asked, Error& error) {
-  u8 raw[sizeof(Options)];
-  char folder[kMaxPath];
-  if (!copy_in(thread, parent, raw, asked.a, sizeof raw)) {
-    return fail(error, Cause::invalid, "the options cannot be read");
-  }
-  for (const u64 flag : {offsetof(Options, parent_files), offsetof(Options, network),
-                         offsetof(Options, standard_streams)}) {
-    raw[flag] = raw[flag] != 0 ? 1 : 0;
-  }
-  auto options = peek<Options>(address_of(raw));
-  if (options.folder != nullptr) {
-    if (copy_text_in(thread, parent, folder, address_of(options.folder), sizeof folder) < 0) {
-      return fail(error, Cause::invalid, "the folder's name is too long, or cannot be read");
+  i64 to(Op op, u64 letter) {
+    using namespace request;
+    // A confined program has no business here, and its process no host to run a filter's errands.
+    if (asker_.program) return -EPERM;
+    switch (op) {
+      case Op::create: return open<Create>(letter);
+      case Op::destroy: return open<Destroy>(letter);
+      case Op::run: return open<Run>(letter);
+      case Op::find_home: return open<FindHome>(letter);
+      case Op::measure_heap: return open<MeasureHeap>(letter);
+      case Op::read: return open<Read>(letter);
+      case Op::write: return open<Write>(letter);
+      case Op::make_shared: return open<MakeShared>(letter);
+      case Op::drop_shared: return open<DropShared>(letter);
+      case Op::grant: return open<Grant>(letter);
+      case Op::give_descriptor: return open<GiveDescriptor>(letter);
+      case Op::add_filter: return open<AddFilter>(letter);
+      case Op::proceed: return open_in_filter<Proceed>(letter);
+      case Op::freeze_bytes: return open_in_filter<FreezeBytes>(letter);
+      case Op::freeze_text: return open_in_filter<FreezeText>(letter);
+      case Op::stage: return open_in_filter<Stage>(letter);
+      case Op::write_back: return open_in_filter<WriteBack>(letter);
+      case Op::skip_clone: return open<SkipClone>(letter);
+      case Op::run_thread: return open_in_host<RunThread>(letter);
+      case Op::abandon: return open_in_host<Abandon>(letter);
+      default: return -EINVAL;
     }
-    options.folder = folder;
   }
-  return has_vault() ? refuse_vault(error) : create_domain(parent, options, error);
-}
 
-inline i64 give_descriptor(const Domain& parent, const Request& asked, Error& error) {
-  const int descriptor = static_cast<int>(asked.a);
-  Pins pins(parent);
-  const Locked locked(big_lock());
-  const Domain* child = find_child(parent, asked.domain);
-  if (child == nullptr) return fail(error, Cause::invalid, "only a domain's maker can give it one");
-  Descriptor copy(pins.add(descriptor) ? system_call(SYS_fcntl, descriptor, F_DUPFD_CLOEXEC, 3)
-                                       : -EBADF);
-  if (copy.get() >= 0 && is_kernel_window(copy.get())) copy.reset(-EACCES);
-  const i64 given = descriptors::adopt(*child, copy.release());
-  if (given >= 0) return given;
-  return fail(error, Cause::invalid,
-              "cannot share the descriptor: ", strerrordesc_np(static_cast<int>(-given)));
-}
-
-inline i64 answer_copy(Thread& thread, const Domain& own, const Request& asked) {
-  const Domain* child = find_child(own, asked.domain);
-  if (child == nullptr) return -EINVAL;
-  const bool inwards = asked.d != 0;
-  return copy_between(thread, inwards ? *child : own, asked.a, inwards ? own : *child, asked.b,
-                      asked.c)
-             ? 0
-             : -EFAULT;
-}
-
-// Those of a filter return -errno, and leave the error alone.
-inline i64 answer_filter(Thread& thread, const Frame& frame, Op op, const Request& asked) {
-  if (frame.filtering == nullptr) return -EPERM;
-  Call& call = frame.filtering->call;
-  switch (op) {
-    case Op::proceed: return proceed(thread, *frame.domain, *frame.filtering, asked.a);
-    case Op::freeze: return freeze_for_filter(thread, *frame.domain, call, asked);
-    case Op::stage: return stage_for_filter(thread, *frame.domain, call, asked);
-    case Op::write_back:
-      return copy_between(thread, call.domain(), asked.a, *frame.domain, asked.b, asked.c)
-                 ? 0
-                 : -EFAULT;
-    default: return -EINVAL;
+ private:
+  // Out of line, so that a nested call has only its own request's buffers on the stack.
+  template <class Request>
+  [[gnu::noinline]] i64 open(u64 address) {
+    Letter<Request> letter{};
+    if (!copy_in(thread_, asker_, &letter, address, sizeof letter)) return -EFAULT;
+    error_.text[0] = '\0';
+    const i64 result = answer(letter.request);
+    if (error_.text[0] != '\0') {
+      // The rest of it is old stack.
+      const u64 size = offsetof(Error, text) + std::strlen(error_.text) + 1;
+      copy_out(thread_, asker_, letter.error, &error_, size);
+    }
+    return result;
   }
-}
 
-// Ends all that runs for a request of the host's. The frame that made it takes over from this one.
-inline i64 abandon(Frame& frame, u64 request) {
-  if (!frame.domain->is_host()) return -EPERM;
-  Frame* asker = frame.outer;
-  while (asker != nullptr && !(asker->domain->is_host() && asker->context.regs[REG_RSI] == request))
-    asker = asker->outer;
-  if (asker == nullptr) return 0;
-  asker->context = frame.context;
-  for (Frame* inner = &frame; inner != asker; inner = inner->outer)
-    inner->finish(Frame::End::dead, 0);
-  return 0;
-}
-
-inline i64 answer(Thread& thread, Frame& frame, Op op, const Request& asked, Error& error) {
-  Domain& own = *frame.domain;
-  Domain* child = find_child(own, asked.domain);
-  switch (op) {
-    case Op::create: return answer_create(thread, own, asked, error);
-    case Op::destroy: {
-      const i64 result = child != nullptr ? destroy_domain(thread, *child, asked.domain) : 0;
-      const Locked locked(big_lock());
-      update_passing_calls();
-      return result;
-    }
-    case Op::call: return answer_call(thread, frame, asked, error);
-    case Op::home: {
-      const Domain* domain = asked.domain == 0 ? &own : child;
-      if (domain == nullptr) return 0;
-      return static_cast<i64>(asked.a != 0 ? domain->heap_size : domain->home);
-    }
-    case Op::copy: return answer_copy(thread, own, asked);
-    case Op::make_shared: {
-      u64 address = 0;
-      const i64 id = make_shared(own, asked.a, address, error);
-      copy_out(thread, own, asked.b, &address, sizeof address);
-      return id;
-    }
-    case Op::drop_shared: return drop_shared(own, asked.a);
-    case Op::give_descriptor: return give_descriptor(own, asked, error);
-    case Op::grant:
-    case Op::add_filter: {
-      const i64 result =
-          op == Op::grant
-              ? grant(own, asked.domain, asked.a, static_cast<Access>(asked.b), error)
-              : add_filter(own, asked.domain, {static_cast<i64>(asked.a), asked.b, asked.c}, error);
-      if (result == 0 && child != nullptr) settle(thread, *child);
-      return result;
-    }
-    case Op::skip_clone: frame.skip_clone = asked.a != 0; return 0;
-    case Op::abandon: return abandon(frame, asked.a);
-    case Op::run_thread:
-      if (!own.is_host()) return -EPERM;
-      run_thread(thread, *pointer_to<Birth>(asked.a));
-      return 0;
-    default: return answer_filter(thread, frame, op, asked);
+  template <class Request>
+  i64 open_in_filter(u64 address) {
+    return frame_.filtering != nullptr ? open<Request>(address) : -EPERM;
   }
-}
 
-inline i64 answer_request(Thread& thread, Frame& frame, Op op, u64 address) {
-  Request asked;
-  // A confined program has no business here, and its process no host to run a filter's errands.
-  if (frame.domain->program) return -EPERM;
-  if (!copy_in(thread, *frame.domain, &asked, address, sizeof asked)) return -EFAULT;
-  Error error;
-  error.text[0] = '\0';
-  const i64 result = answer(thread, frame, op, asked, error);
-  if (error.text[0] != '\0') {
-    // The rest of it is old stack.
-    const u64 size = offsetof(Error, text) + std::strlen(error.text) + 1;
-    copy_out(thread, *frame.domain, address_of(asked.error), &error, size);
+  template <class Request>
+  i64 open_in_host(u64 address) {
+    return asker_.is_host() ? open<Request>(address) : -EPERM;
   }
-  return result;
-}
+
+  Domain* find_child(u64 id) const { return monitor_.domains.find_child(asker_, id); }
+  const Domain* find_self_or_child(u64 id) const { return id == 0 ? &asker_ : find_child(id); }
+  Call& filtered_call() const { return frame_.filtering->call; }
+
+  i64 copy(const Domain* writer, u64 to, const Domain* reader, u64 from, u64 size) const {
+    if (writer == nullptr || reader == nullptr) return -EINVAL;
+    return copy_between(thread_, *writer, to, *reader, from, size) ? 0 : -EFAULT;
+  }
+
+  // Passes on the result of a change to a child, once each of its threads has seen it.
+  i64 settled(i64 result, u64 id) const {
+    const Domain* child = find_child(id);
+    if (result == 0 && child != nullptr)
+      settle(monitor_.threads, monitor_.interceptor, thread_, *child);
+    return result;
+  }
+
+  i64 answer(const request::Create& asked) {
+    u8 raw[sizeof(Options)];
+    char folder[kMaxPath];
+    if (!copy_in(thread_, asker_, raw, asked.options, sizeof raw)) {
+      return fail(error_, Cause::invalid, "the options cannot be read");
+    }
+    for (const u64 flag : {offsetof(Options, parent_files), offsetof(Options, network),
+                           offsetof(Options, standard_streams)}) {
+      raw[flag] = raw[flag] != 0 ? 1 : 0;
+    }
+    auto options = peek<Options>(address_of(raw));
+    if (options.folder != nullptr) {
+      if (copy_text_in(thread_, asker_, folder, address_of(options.folder), sizeof folder) < 0) {
+        return fail(error_, Cause::invalid, "the folder's name is too long, or cannot be read");
+      }
+      options.folder = folder;
+    }
+    return has_vault() ? refuse_vault(error_) : create_domain(monitor_, asker_, options, error_);
+  }
+
+  i64 answer(const request::Destroy& asked) {
+    Domain* child = find_child(asked.domain);
+    const i64 result =
+        child != nullptr ? destroy_domain(monitor_, thread_, *child, asked.domain) : 0;
+    const Locked locked(monitor_.lock);
+    update_passing_calls(monitor_.interceptor, monitor_.domains);
+    return result;
+  }
+
+  i64 answer(const request::Run& asked) {
+    Domain* child = find_child(asked.domain);
+    alignas(64) char packet[kMaxPacket];
+    if (child == nullptr) return fail(error_, Cause::invalid, "only a domain's maker can call it");
+    if (asked.size > kMaxPacket || !copy_in(thread_, asker_, packet, asked.packet, asked.size)) {
+      return fail(error_, Cause::invalid, "the arguments of the call cannot be read");
+    }
+    if (has_vault()) return refuse_vault(error_);
+    Frame frame(*child, asked.domain);
+    frame.loading = asked.purpose == request::Run::Purpose::load;
+    const u64 mask = thread_.mask;
+    run_in(monitor_, thread_, frame, asked.entry, packet, asked.size);
+    thread_.mask = mask;
+    if (child->program) end_program(thread_, frame);
+    if (frame.end != Frame::End::returned) return explain(frame, error_);
+    copy_out(thread_, asker_, asked.packet, packet, asked.size);
+    return 0;
+  }
+
+  i64 answer(const request::FindHome& asked) const {
+    const Domain* domain = find_self_or_child(asked.domain);
+    return domain != nullptr ? static_cast<i64>(domain->home) : 0;
+  }
+
+  i64 answer(const request::MeasureHeap& asked) const {
+    const Domain* domain = find_self_or_child(asked.domain);
+    return domain != nullptr ? static_cast<i64>(domain->heap_size) : 0;
+  }
+
+  i64 answer(const request::Read& asked) const {
+    return copy(&asker_, asked.to, find_child(asked.domain), asked.theirs, asked.size);
+  }
+
+  i64 answer(const request::Write& asked) const {
+    return copy(find_child(asked.domain), asked.theirs, &asker_, asked.from, asked.size);
+  }
+
+  i64 answer(const request::MakeShared& asked) {
+    u64 address = 0;
+    const i64 id = monitor_.domains.make_shared(asker_, asked.size, address, error_);
+    copy_out(thread_, asker_, asked.address_to, &address, sizeof address);
+    return id;
+  }
+
+  i64 answer(const request::DropShared& asked) {
+    return monitor_.domains.drop_shared(asker_, asked.memory);
+  }
+
+  i64 answer(const request::Grant& asked) {
+    return settled(monitor_.domains.grant(asker_, asked.domain, asked.memory, asked.access, error_),
+                   asked.domain);
+  }
+
+  i64 answer(const request::GiveDescriptor& asked) {
+    Pins pins(monitor_.descriptors, asker_);
+    const Locked locked(monitor_.lock);
+    const Domain* child = find_child(asked.domain);
+    if (child == nullptr)
+      return fail(error_, Cause::invalid, "only a domain's maker can give it one");
+    Descriptor duplicate(pins.add(asked.descriptor)
+                             ? system_call(SYS_fcntl, asked.descriptor, F_DUPFD_CLOEXEC, 3)
+                             : -EBADF);
+    if (duplicate.get() >= 0 && is_kernel_window(duplicate.get())) duplicate.reset(-EACCES);
+    const i64 given = monitor_.descriptors.adopt(*child, duplicate.release());
+    if (given >= 0) return given;
+    return fail(error_, Cause::invalid, "cannot share the descriptor: ", error_text(given));
+  }
+
+  i64 answer(const request::AddFilter& asked) {
+    const Filter filter{asked.number, asked.entry, asked.object};
+    return settled(add_filter(monitor_, asker_, asked.domain, filter, error_), asked.domain);
+  }
+
+  i64 answer(const request::Proceed& asked) {
+    return proceed(thread_, asker_, *frame_.filtering, asked.packet);
+  }
+
+  // Passes on the address of a frozen copy, once the filter has a copy of that.
+  i64 shown(i64 frozen, u64 to, u64 size) const {
+    return copy_out(thread_, asker_, to, pointer_to<void>(frozen), size) ? frozen : -EFAULT;
+  }
+
+  i64 answer(const request::FreezeBytes& asked) {
+    const i64 frozen = filtered_call().freeze(asked.theirs, asked.size);
+    return frozen < 0 ? frozen : shown(frozen, asked.to, asked.size);
+  }
+
+  i64 answer(const request::FreezeText& asked) {
+    const i64 frozen = filtered_call().freeze_text(asked.theirs);
+    return frozen < 0 ? frozen : shown(frozen, asked.to, std::strlen(pointer_to<char>(frozen)) + 1);
+  }
+
+  i64 answer(const request::Stage& asked) {
+    char* room = filtered_call().make_room(asked.size);
+    if (room == nullptr) return -E2BIG;
+    return copy_in(thread_, asker_, room, asked.from, asked.size) ? static_cast<i64>(word(room))
+                                                                  : -EFAULT;
+  }
+
+  i64 answer(const request::WriteBack& asked) const {
+    return copy(&filtered_call().domain(), asked.theirs, &asker_, asked.from, asked.size);
+  }
+
+  i64 answer(const request::SkipClone&) {
+    frame_.skip_clone = true;
+    return 0;
+  }
+
+  i64 answer(const request::RunThread& asked) {
+    run_thread(monitor_, thread_, *pointer_to<Birth>(asked.birth));
+    return 0;
+  }
+
+  // Ends all that runs for that letter. The frame that sent it takes over from this one.
+  i64 answer(const request::Abandon& asked) {
+    const auto sent_it = [&](const Frame& frame) {
+      return frame.domain->is_host() && frame.context.regs[REG_RSI] == asked.letter;
+    };
+    Frame* sender = frame_.outer;
+    while (sender != nullptr && !sent_it(*sender)) sender = sender->outer;
+    if (sender == nullptr) return 0;
+    sender->context = frame_.context;
+    for (Frame* inner = &frame_; inner != sender; inner = inner->outer) {
+      inner->finish(Frame::End::dead, 0);
+    }
+    return 0;
+  }
+
+  Monitor& monitor_;
+  Thread& thread_;
+  Frame& frame_;
+  Domain& asker_;
+  Error error_;
+};
 
 }  // namespace privbox::monitor

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "../rules/table.hpp"
-#include "../core/domains.hpp"
+#include "run.hpp"
 
 namespace privbox::monitor {
 
@@ -21,7 +21,8 @@ inline i64 run_filter(Filtering next, const Filter& filter) {
   frame.filtering = &next;
   narrow_descriptors(next.call);
   CallPacket packet = next.call;
-  run_in(next.call.thread, frame, filter.entry, &packet, sizeof packet, filter.object);
+  run_in(next.call.monitor, next.call.thread, frame, filter.entry, &packet, sizeof packet,
+         filter.object);
   return frame.end == Frame::End::returned && frame.value != kRestart ? frame.value : -EPERM;
 }
 
@@ -33,14 +34,14 @@ inline i64 pass_on(Filtering next) {
         return run_filter(next, filter);
       }
     }
-    if (!PRIVBOX_DOMAIN_PROTECTS(nesting)) break;
   }
   return apply_rules(next.call);
 }
 
-inline i64 add_filter(const Domain& parent, u64 id, const Filter& filter, Error& error) {
-  const Locked locked(big_lock());
-  Domain* domain = find_child(parent, id);
+inline i64 add_filter(Monitor& monitor, const Domain& parent, u64 id, const Filter& filter,
+                      Error& error) {
+  const Locked locked(monitor.lock);
+  Domain* domain = monitor.domains.find_child(parent, id);
   if (domain == nullptr) return fail(error, Cause::invalid, "only a domain's maker can filter it");
   if (filter.number < kAnyCall || filter.number >= kCalls || filter.number == SYS_rt_sigreturn) {
     return fail(error, Cause::invalid, "that is no system call that a filter can have");
@@ -50,12 +51,11 @@ inline i64 add_filter(const Domain& parent, u64 id, const Filter& filter, Error&
   }
   domain->filters[domain->filter_count] = filter;
   ++domain->filter_count;
-  update_passing_calls();
+  update_passing_calls(monitor.interceptor, monitor.domains);
   return 0;
 }
 
-// What a filter can ask. `own` is its domain, and `filtering` its call.
-
+// `own` is the filter's domain, and `filtering` its call.
 inline i64 proceed(Thread& thread, const Domain& own, const Filtering& filtering, u64 address) {
   Call call = filtering.call;
   if (!copy_in(thread, own, static_cast<CallPacket*>(&call), address, sizeof(CallPacket))) {
@@ -69,23 +69,6 @@ inline i64 proceed(Thread& thread, const Domain& own, const Filtering& filtering
   call.floor = frozen;
   call.thaw();
   return result;
-}
-
-inline i64 freeze_for_filter(Thread& thread, const Domain& own, Call& call, const Request& asked) {
-  const i64 frozen = asked.d != 0 ? call.freeze_text(asked.a, std::min(asked.c, kMaxPath))
-                                  : call.freeze(asked.a, asked.c);
-  if (frozen < 0) return frozen;
-  const char* data = pointer_to<char>(frozen);
-  if (!copy_out(thread, own, asked.b, data, asked.d != 0 ? std::strlen(data) + 1 : asked.c)) {
-    return -EFAULT;
-  }
-  return PRIVBOX_DOMAIN_PROTECTS(freeze) ? frozen : static_cast<i64>(asked.a);
-}
-
-inline i64 stage_for_filter(Thread& thread, const Domain& own, Call& call, const Request& asked) {
-  char* room = call.make_room(asked.b);
-  if (room == nullptr) return -E2BIG;
-  return copy_in(thread, own, room, asked.a, asked.b) ? static_cast<i64>(word(room)) : -EFAULT;
 }
 
 }  // namespace privbox::monitor

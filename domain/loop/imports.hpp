@@ -3,8 +3,8 @@
 // The monitor makes that one jump for it. A program linked with -z now never needs this.
 #pragma once
 
-#include "../core/access.hpp"
 #include "../../base/symbols.hpp"
+#include "run.hpp"
 
 namespace privbox::monitor {
 
@@ -50,7 +50,7 @@ inline i64 find_import(void* packet, void*) {
 }
 
 // Returns whether the fault was such a jump.
-inline bool follow_import(Thread& thread, Frame& frame, u64 slot) {
+inline bool follow_import(Monitor& monitor, Thread& thread, Frame& frame, u64 slot) {
   u64& ip = frame.context.regs[REG_RIP];
   u8 code[7];
   if (frame.domain->program || !copy_in(thread, *frame.domain, code, ip, sizeof code)) return false;
@@ -60,8 +60,8 @@ inline bool follow_import(Thread& thread, Frame& frame, u64 slot) {
     return false;
   }
   u64 packet[] = {ip, slot};
-  Frame host(the().host(), 0);
-  run_in(thread, host, address_of(&find_import), packet, sizeof packet);
+  Frame host(monitor.domains.host(), 0);
+  run_in(monitor, thread, host, address_of(&find_import), packet, sizeof packet);
   if (host.end != Frame::End::returned || host.value == 0) return false;
   ip = host.value;
   return true;

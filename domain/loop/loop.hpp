@@ -2,20 +2,24 @@
 // The monitor's loop: run a frame until it comes back with a request, a system call or a signal.
 #pragma once
 
-#include "../inside/runtime.hpp"
+#include <linux/audit.h>
+
 #include "answers.hpp"
+#include "delivery.hpp"
 #include "imports.hpp"
+#include "seats.hpp"
 #include "stand_ins.hpp"
 
 namespace privbox::monitor {
 
 inline constexpr u64 kTrapFlag = 0x100;
 
-inline Event resume(Thread& thread, Frame& frame) {
+inline Event resume(Monitor& monitor, Thread& thread, Frame& frame) {
   const Domain& domain = *frame.domain;
-  if (the().own->pid.load(std::memory_order_relaxed) == 0) adopt_fork(&thread);
+  if (monitor.own.pid.load(std::memory_order_relaxed) == 0) adopt_fork(monitor, &thread);
   take_rights(thread, domain);
-  if (thread.armed != the().edition && intercept(thread) != 0) give_up("it cannot intercept");
+  if (thread.armed != monitor.interceptor.edition() && monitor.interceptor.intercept(thread) != 0)
+    give_up("it cannot intercept");
   if (thread.pending != 0) return Event::signal;
   if (thread.mask_after_wait) thread.mask = *std::exchange(thread.mask_after_wait, std::nullopt);
   set_real_mask(thread, domain.is_host() ? thread.mask : thread.mask & ~kTraps);
@@ -45,12 +49,12 @@ inline void learn_mask(Thread& thread) {
   thread.mask = mask;
 }
 
-inline void on_request(Thread& thread, Frame& frame) {
+inline void on_request(Monitor& monitor, Thread& thread, Frame& frame) {
   u64* regs = frame.context.regs;
   if (frame.domain->is_host()) learn_mask(thread);
   const auto op = static_cast<Op>(regs[REG_RDI]);
   if (op == Op::finish) return frame.finish(Frame::End::returned, static_cast<i64>(regs[REG_RSI]));
-  const i64 result = answer_request(thread, frame, op, regs[REG_RSI]);
+  const i64 result = Answers(monitor, thread, frame).to(op, regs[REG_RSI]);
   regs[REG_RAX] = result;
   if (result == kRestart) regs[REG_RIP] = regs[REG_RCX] = address_of(label::start);
 }
@@ -64,20 +68,22 @@ inline bool is_needless_interruption(const Thread& thread, Domain& domain) {
          actions_of(&thread, domain)[thread.signal.si_signo].handler == kIgnore;
 }
 
-inline void on_system_call(Thread& thread, Frame& frame) {
+inline void on_system_call(Monitor& monitor, Thread& thread, Frame& frame) {
   u64* regs = frame.context.regs;
   Call call{
       {static_cast<u32>(regs[REG_RAX]),
        {regs[REG_RDI], regs[REG_RSI], regs[REG_RDX], regs[REG_R10], regs[REG_R8], regs[REG_R9]}},
+      monitor,
       thread,
       frame,
       thread.frozen};
-  if (call.number == SYS_rt_sigreturn) return sigreturn(call);
+  // It has no result, so no filter can have it.
+  if (call.number == SYS_rt_sigreturn) return pop_frame(monitor.dispositions, thread, frame);
   const i64 result = call.number < kCalls ? pass_on({call, frame.domain, 0}) : -ENOSYS;
   call.thaw();
   if (const auto mask = std::exchange(frame.wait_mask, std::nullopt)) {
-    thread.mask_after_wait =
-        std::exchange(thread.mask, allowed_mask(*frame.domain, *mask, thread.mask));
+    thread.mask_after_wait = std::exchange(
+        thread.mask, monitor.dispositions.allowed_mask(*frame.domain, *mask, thread.mask));
   }
   if (result == kRestart || (result == -EINTR && is_needless_interruption(thread, *frame.domain))) {
     regs[REG_RIP] -= 2;
@@ -86,110 +92,65 @@ inline void on_system_call(Thread& thread, Frame& frame) {
   }
 }
 
-inline void on_trap(Thread& thread, Frame& frame) {
+inline void on_trap(Monitor& monitor, Thread& thread, Frame& frame) {
   const siginfo_t info = thread.trap;
   thread.trap.si_signo = 0;
   const bool in_domain = !frame.domain->is_host();
   const bool is_call = in_domain && info.si_signo == SIGSYS && info.si_code == kUserDispatch;
   const u32 rights = thread.view->rights;
   set_real_mask(thread, thread.pending != 0 ? ~kTraps : thread.mask & ~kTraps);
-  if (is_call && info.si_arch == AUDIT_ARCH_X86_64) return on_system_call(thread, frame);
-  if (is_call && !PRIVBOX_DOMAIN_PROTECTS(foreign_abi)) {
-    u64* regs = frame.context.regs;
-    regs[REG_RAX] = regs[REG_RSI];  // the delegate loses the number, so the tests repeat it there
-    asm volatile("int $0x80" : "+a"(regs[REG_RAX]) : "b"(regs[REG_RBX]) : "memory");
-    return;
-  }
+  if (is_call && info.si_arch == AUDIT_ARCH_X86_64) return on_system_call(monitor, thread, frame);
   if (in_domain && info.si_signo == SIGSEGV && info.si_code == SEGV_PKUERR) {
     // Another thread has made a child, or been given memory, since this one came in.
     if (rights != frame.domain->rights) return;
     constexpr u64 kWriteFault = 2;
     const bool reads = (thread.trap_details[0] & kWriteFault) == 0;
-    if (reads && give_stand_in(frame.context.regs[REG_RIP], address_of(info.si_addr))) return;
-    if (follow_import(thread, frame, address_of(info.si_addr))) return;
+    if (reads && give_stand_in(monitor.lock, monitor.regions, frame.context.regs[REG_RIP],
+                               address_of(info.si_addr)))
+      return;
+    if (follow_import(monitor, thread, frame, address_of(info.si_addr))) return;
   }
-  deliver_trap(thread, frame, info);
+  deliver_trap(monitor.dispositions, thread, frame, info);
 }
 
-inline void handle(Thread& thread, Frame& frame, Event event) {
-  if (event == Event::gate) return on_request(thread, frame);
-  if (event == Event::system_call) return on_system_call(thread, frame);
+inline void handle(Monitor& monitor, Thread& thread, Frame& frame, Event event) {
+  if (event == Event::gate) return on_request(monitor, thread, frame);
+  if (event == Event::system_call) return on_system_call(monitor, thread, frame);
   if (frame.end != Frame::End::running) return set_real_mask(thread, ~kTraps);
-  if (thread.trap.si_signo != 0) return on_trap(thread, frame);
-  if (thread.pending != 0) deliver_pending(thread, frame);
+  if (thread.trap.si_signo != 0) return on_trap(monitor, thread, frame);
+  if (thread.pending != 0) deliver_pending(monitor, thread, frame);
 }
 
-inline void serve(Thread& thread, Frame& frame) {
+inline void serve(Monitor& monitor, Thread& thread, Frame& frame) {
   frame.outer = std::exchange(thread.frame, &frame);
   while (frame.end == Frame::End::running) {
     // A thread gets its way into a vault in the host, so here is soon enough to look.
     if (frame.domain->dead || (frame.domain->is_library() && has_vault())) {
       frame.finish(Frame::End::dead, 0);
     } else if ((waiting_for(thread, *frame.domain) & ~thread.mask) != 0) {
-      deliver_deferred(thread, frame);
+      deliver_deferred(monitor, thread, frame);
     } else {
-      handle(thread, frame, resume(thread, frame));
+      handle(monitor, thread, frame, resume(monitor, thread, frame));
     }
   }
   thread.frame = frame.outer;
 }
 
-inline void serve_host(Thread* thread, Event event) {
-  for (Frame& base = thread->base;; event = resume(*thread, base)) {
-    handle(*thread, base, event);
+inline void serve_host(Monitor& monitor, Thread* thread, Event event) {
+  for (Frame& base = thread->base;; event = resume(monitor, *thread, base)) {
+    handle(monitor, *thread, base, event);
     if (base.end != Frame::End::running) give_up("the host returned from a call that it never got");
   }
 }
 
-// Lets the thread whose variables a seat had borrowed run at last. It only ends, and so the
-// domain's C library destroys and frees them.
-inline void return_borrowed(Thread& thread, const Frame& caller, Seat::Borrowed borrowed) {
-  Frame frame(*caller.domain, caller.id);
-  frame.own_thread = true;
-  frame.clear_tid = borrowed.clear_tid;
-  frame.context.fs = borrowed.fs;
-  frame.context.regs[REG_RSP] = borrowed.sp;
-  frame.context.regs[REG_RIP] = frame.context.regs[REG_RCX] = borrowed.ip;
-  frame.context.regs[REG_EFL] = 0x202;
-  reset_vectors(frame.context);
-  const u64 mask = thread.mask;
-  serve(thread, frame);
-  announce_exit(thread, frame);
-  thread.mask = mask;
-  if (frame.has_failed()) end_domain(*frame.domain, frame.id);
-}
-
-// Below what the domain already has on this thread's stack, or else at the top of its seat.
-inline bool place(Thread& thread, Frame& frame, Seat*& seat) {
-  Context& context = frame.context;
-  for (const Frame* outer = thread.frame; outer != nullptr; outer = outer->outer) {
-    if (outer->domain != frame.domain) continue;
-    context.regs[REG_RSP] = outer->context.regs[REG_RSP] - kRedZone;
-    context.fs = outer->context.fs;
-    context.gs = outer->context.gs;
-    return true;
-  }
-  if (frame.domain->is_host()) return false;
-  seat = &frame.domain->seats[thread.index];
-  if (seat->stack_top == 0 && !make_seat(*frame.domain, *seat)) return false;
-  if (seat->holder != thread.serial) {
-    if (seat->borrowed.ip != 0) return_borrowed(thread, frame, std::exchange(seat->borrowed, {}));
-    renew_variables(*frame.domain, *seat);
-    seat->holder = thread.serial;
-  }
-  context.regs[REG_RSP] = seat->stack_top;
-  context.fs = seat->fs;
-  return true;
-}
-
-inline void start_and_serve(Thread& thread, Frame& frame, u64 entry, void* packet, u64 size,
-                            u64 object) {
+inline void start_and_serve(Monitor& monitor, Thread& thread, Frame& frame, u64 entry, void* packet,
+                            u64 size, u64 object) {
   constexpr u64 kStackReserve = 0x18000;
   const Domain& domain = *frame.domain;
   if (domain.dead || domain.id != frame.id) return frame.finish(Frame::End::dead, 0);
   Seat* seat = nullptr;
   if (address_of(&seat) < thread.slot() + kSlotStack + kStackReserve ||
-      !place(thread, frame, seat)) {
+      !place(monitor, thread, frame, seat)) {
     return frame.finish(Frame::End::dead, ENOMEM);
   }
   u64* regs = frame.context.regs;
@@ -202,19 +163,20 @@ inline void start_and_serve(Thread& thread, Frame& frame, u64 entry, void* packe
   regs[REG_RSI] = object;
   regs[REG_RDX] = entry;
   regs[REG_R8] = domain.home;
-  regs[REG_RAX] = domain.is_host() ? entry : address_of(&inside::enter);
+  regs[REG_RAX] = domain.is_host() ? entry : anchor.enter;
   regs[REG_RIP] = regs[REG_RCX] = address_of(label::begin_call);
-  regs[REG_EFL] = 0x202;
-  serve(thread, frame);
+  regs[REG_EFL] = kPlainFlags;
+  serve(monitor, thread, frame);
   if (frame.end != Frame::End::returned) return;
   if (seat != nullptr) seat->fs = frame.context.fs;
   if (!copy_in(thread, domain, packet, there, size)) frame.finish(Frame::End::fault, SIGSEGV);
 }
 
 // The mark comes before the look at `dead`, and a destroyer does the two the other way round.
-inline void run_in(Thread& thread, Frame& frame, u64 entry, void* packet, u64 size, u64 object) {
+inline void run_in(Monitor& monitor, Thread& thread, Frame& frame, u64 entry, void* packet,
+                   u64 size, u64 object) {
   const u32 before = thread.inside.fetch_or(1U << frame.domain->key);
-  start_and_serve(thread, frame, entry, packet, size, object);
+  start_and_serve(monitor, thread, frame, entry, packet, size, object);
   thread.inside.store(before, std::memory_order_release);
 }
 

@@ -5,9 +5,8 @@
 
 #include <optional>
 
-#include "../core/access.hpp"
-#include "../core/code/install.hpp"
 #include "../../base/symbols.hpp"
+#include "../core/code/install.hpp"
 
 namespace privbox::monitor {
 
@@ -75,10 +74,10 @@ inline void write_stand_in(Stub& out, const Instruction& instruction, StandIn st
 }
 
 // Returns whether the instruction at `ip`, which has failed to read `variable`, can run again.
-inline bool give_stand_in(u64 ip, u64 variable) {
+inline bool give_stand_in(Lock& lock, Regions& regions, u64 ip, u64 variable) {
   const link_map* libc = object_at(anchor.restorer);
   if (object_at(ip) != libc || object_at(variable) != libc) return false;
-  const Locked locked(big_lock());
+  const Locked locked(lock);
   if (peek<u8>(ip) == 0xe9) return true;  // another thread was first
   // The domain chose `ip`, and the host runs this code too.
   const HostSegment segment(ip);
@@ -90,9 +89,9 @@ inline bool give_stand_in(u64 ip, u64 variable) {
     return false;
   }
   const std::optional<StandIn> stand_in = choose_stand_in(*libc, variable);
-  return stand_in && regions::have_room() && divert(ip, the().public_key, [&](Stub& out) {
-           write_stand_in(out, instruction, *stand_in);
-         });
+  return stand_in && regions.have_room() &&
+         divert(regions, ip, anchor.keys.constants,
+                [&](Stub& out) { write_stand_in(out, instruction, *stand_in); });
 }
 
 }  // namespace privbox::monitor

@@ -1,14 +1,14 @@
 // SPDX-License-Identifier: MIT
-// What a domain keeps about itself, before its heap. Everything in this directory runs in the
-// domain, with no privilege, and the monitor believes none of it.
+// What a domain keeps about itself, before its heap. The monitor writes the start of it once, and
+// believes none of it.
 #pragma once
 
 #include "system.hpp"
 
-namespace privbox::monitor::inside {
+namespace privbox::monitor {
 
 // Of the domain's own C library.
-struct Functions {
+struct LibcFunctions {
   void* (*dlopen)(const char*, int);
   void* (*dlsym)(void*, const char*);
   char* (*dlerror)();
@@ -30,9 +30,9 @@ struct Home {
 
   Lock boot_lock;
   std::atomic<u64> first_thread;  // of the C library; 0 until that is loaded
-  Functions libc;
+  LibcFunctions libc;
 };
 
 inline constexpr u64 kHomeSize = round_up(sizeof(Home), kPage);
 
-}  // namespace privbox::monitor::inside
+}  // namespace privbox::monitor

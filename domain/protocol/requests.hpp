@@ -1,15 +1,8 @@
 // SPDX-License-Identifier: MIT
-// All that the public header needs of the monitor: what can be asked of it, and how.
+// What the host or a domain can ask of the monitor.
 #pragma once
 
 #include "../../base/types.hpp"
-
-// Unlike the box's services these are not `used`, so a program without domains has no monitor.
-#ifdef PRIVBOX_COMPILED
-#define PRIVBOX_DOMAIN_SERVICE
-#else
-#define PRIVBOX_DOMAIN_SERVICE inline
-#endif
 
 namespace privbox::monitor {
 
@@ -53,37 +46,6 @@ struct Options {
   u64 stack_size = u64{8} << 20;
 };
 
-// The comments give the arguments in order.
-enum class Op : u64 {
-  finish,           // the running function has returned
-  create,           // Options*
-  destroy,          //
-  call,             // Entry, packet, size, whether it loads libraries
-  home,             // whether its heap's size is wanted instead; domain 0 is the caller
-  copy,             // to, from, size, whether it goes into the domain
-  make_shared,      // size, u64* address
-  drop_shared,      // handle
-  grant,            // handle, Access
-  give_descriptor,  // descriptor
-  add_filter,       // number, Entry, object
-  proceed,          // CallPacket*
-  freeze,           // address in the filtered domain, to, size, whether it is text
-  stage,            // from, size
-  write_back,       // address in the filtered domain, from, size
-  skip_clone,       // whether the next clone reports success and starts nothing
-  run_thread,       // Birth*
-  abandon,          // the Request* that the host is jumping out of
-};
-
-struct Request {
-  u64 domain = 0;
-  u64 a = 0;
-  u64 b = 0;
-  u64 c = 0;
-  u64 d = 0;
-  Error* error = nullptr;
-};
-
 enum class Access : int { none, read, write };
 
 // What the monitor starts in a domain. The packet is a copy on that domain's stack.
@@ -98,14 +60,179 @@ inline constexpr u64 kMaxPacket = 2048;
 inline constexpr u64 kMaxPath = 4096;
 inline constexpr int kAnyCall = -1;
 
-// All of these work in the host and in a domain. A failure is negative, and fills in the error.
-PRIVBOX_DOMAIN_SERVICE i64 ask(Op op, const Request& request);
-[[noreturn]] PRIVBOX_DOMAIN_SERVICE void abort_with(const Error& error);
-PRIVBOX_DOMAIN_SERVICE bool is_in_domain();
-PRIVBOX_DOMAIN_SERVICE Interception current_interception();
-PRIVBOX_DOMAIN_SERVICE void* heap_allocate(u64 domain, u64 size);
-PRIVBOX_DOMAIN_SERVICE void heap_release(u64 domain, void* block);
-PRIVBOX_DOMAIN_SERVICE bool load_library(u64 domain, const char* name, Error& error);
-PRIVBOX_DOMAIN_SERVICE u64 find_function(u64 domain, const char* name, Error& error);
+enum class Op : u64 {
+  finish,  // the running function has returned, and its result is in the letter's place
+  create,
+  destroy,
+  run,
+  find_home,
+  measure_heap,
+  read,
+  write,
+  make_shared,
+  drop_shared,
+  grant,
+  give_descriptor,
+  add_filter,
+  proceed,
+  freeze_bytes,
+  freeze_text,
+  stage,
+  write_back,
+  skip_clone,
+  run_thread,
+  abandon,
+};
+
+// The monitor copies a request from the asker, and any bytes must make a valid one. So none has a
+// bool, and none has a pointer that the monitor could follow by mistake.
+namespace request {
+
+using Address = u64;  // the monitor uses it only with the keys of whoever named it
+using Id = u64;       // of a child of the asker, or of memory that the asker made
+
+// Returns the domain's Id.
+struct Create {
+  static constexpr Op kOp = Op::create;
+  Address options;
+};
+
+struct Destroy {
+  static constexpr Op kOp = Op::destroy;
+  Id domain;
+};
+
+// Runs an Entry on a copy of the packet, and copies that back.
+struct Run {
+  enum class Purpose : u64 { call, load };
+
+  static constexpr Op kOp = Op::run;
+  Id domain;
+  Address entry;
+  Address packet;
+  u64 size;
+  Purpose purpose = Purpose::call;
+};
+
+// In these two, domain 0 is the asker. They return 0 if there is no such domain.
+struct FindHome {
+  static constexpr Op kOp = Op::find_home;
+  Id domain;
+};
+
+struct MeasureHeap {
+  static constexpr Op kOp = Op::measure_heap;
+  Id domain;
+};
+
+struct Read {
+  static constexpr Op kOp = Op::read;
+  Id domain;
+  Address to;
+  Address theirs;
+  u64 size;
+};
+
+struct Write {
+  static constexpr Op kOp = Op::write;
+  Id domain;
+  Address theirs;
+  Address from;
+  u64 size;
+};
+
+// Returns the memory's Id.
+struct MakeShared {
+  static constexpr Op kOp = Op::make_shared;
+  u64 size;
+  Address address_to;
+};
+
+struct DropShared {
+  static constexpr Op kOp = Op::drop_shared;
+  Id memory;
+};
+
+struct Grant {
+  static constexpr Op kOp = Op::grant;
+  Id domain;
+  Id memory;
+  Access access;
+};
+
+// Returns the duplicate.
+struct GiveDescriptor {
+  static constexpr Op kOp = Op::give_descriptor;
+  Id domain;
+  int descriptor;
+};
+
+struct AddFilter {
+  static constexpr Op kOp = Op::add_filter;
+  Id domain;
+  i64 number;
+  Address entry;
+  Address object;
+};
+
+// The next five are a filter's. They return -errno, and leave the error alone. `theirs` is an
+// address of the domain whose call it is.
+struct Proceed {
+  static constexpr Op kOp = Op::proceed;
+  Address packet;
+};
+
+// These three return the address of a copy that no domain can change.
+struct FreezeBytes {
+  static constexpr Op kOp = Op::freeze_bytes;
+  Address theirs;
+  Address to;
+  u64 size;
+};
+
+struct FreezeText {
+  static constexpr Op kOp = Op::freeze_text;
+  Address theirs;
+  Address to;  // with room for kMaxPath
+};
+
+struct Stage {
+  static constexpr Op kOp = Op::stage;
+  Address from;
+  u64 size;
+};
+
+struct WriteBack {
+  static constexpr Op kOp = Op::write_back;
+  Address theirs;
+  Address from;
+  u64 size;
+};
+
+// The asker's next clone reports success and starts nothing.
+struct SkipClone {
+  static constexpr Op kOp = Op::skip_clone;
+};
+
+// The last two are the host's alone.
+struct RunThread {
+  static constexpr Op kOp = Op::run_thread;
+  Address birth;
+};
+
+// The host is jumping out of the request that this letter made.
+struct Abandon {
+  static constexpr Op kOp = Op::abandon;
+  Address letter;
+};
+
+}  // namespace request
+
+// What goes through the gate, beside the request's Op.
+template <class Request>
+struct Letter {
+  Request request;
+  request::Address error;  // may be 0
+};
 
 }  // namespace privbox::monitor

@@ -7,7 +7,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "requests.hpp"
+#include "ask.hpp"
 
 namespace privbox::monitor {
 
@@ -22,7 +22,7 @@ class ResultBase {
   explicit ResultBase(const Error& error) : has_value_(false), error_(error) {}
 
   void require_value() const {
-    if (!has_value_) abort_with(error_);
+    if (!has_value_) Services<>::abort_with(error_);
   }
 
  private:
@@ -126,8 +126,8 @@ auto call_in(u64 domain, const Callable& callable, const Arguments&... arguments
   asm volatile("" : : "r"(packet) : "memory");
   new (packet) Body(bind());
   Error error;
-  if (ask(Op::call, {domain, address_of(&run_packet<Body, Returned>), address_of(packet), kSize, 0,
-                     &error}) < 0) {
+  if (ask(request::Run{domain, address_of(&run_packet<Body, Returned>), address_of(packet), kSize},
+          &error) < 0) {
     return Result<Returned>(error);
   }
   if constexpr (std::is_void_v<Returned>) {

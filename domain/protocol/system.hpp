@@ -32,6 +32,16 @@ inline u64 map_keyed(u64 size, int key, int flags = 0) {
   return 0;
 }
 
+// Takes the digits off the front of the text, and one byte after them. All ones if there are none.
+inline u64 take_number(std::string_view& text, u64 radix) {
+  const std::string_view digits(kHexDigits, radix);
+  const u64 length = std::min(text.find_first_not_of(digits), text.size());
+  u64 value = length != 0 ? 0 : ~u64{0};
+  for (const char digit : text.substr(0, length)) value = value * radix + digits.find(digit);
+  text.remove_prefix(std::min(length + 1, text.size()));
+  return value;
+}
+
 // Returns what a failed request returns.
 template <class... Parts>
 i64 fail(Error& error, Cause cause, Parts... parts) {

@@ -7,7 +7,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "requests.hpp"
+#include "ask.hpp"
 
 namespace privbox::monitor {
 
@@ -29,7 +29,7 @@ class SystemCall {
   template <class T>
   void set(int index, T value) {
     if (!is_argument(index)) return;
-    packet_.arguments[index] = to_word(value);
+    packet_.arguments[index] = word(value);
     unseen_ &= ~(1U << index);
   }
 
@@ -39,13 +39,17 @@ class SystemCall {
   // Null if it is unreadable, or longer than a path. It lasts until the second text() after it.
   const char* text(int index) {
     char* buffer = texts_[turn_++ % 2];
-    return freeze(index, buffer, kMaxPath, true) ? buffer : nullptr;
+    return use_copy(index, ask(request::FreezeText{word(argument(index)), address_of(buffer)}))
+               ? buffer
+               : nullptr;
   }
-  bool read(int index, void* to, u64 size) { return freeze(index, to, size, false); }
+  bool read(int index, void* to, u64 size) {
+    return use_copy(index, ask(request::FreezeBytes{word(argument(index)), address_of(to), size}));
+  }
 
   // Copies the filter's data to where the kernel can read it for this call. Null if it has no room.
   const void* stage(const void* data, u64 size) {
-    const i64 staged = ask(Op::stage, {.a = address_of(data), .b = size});
+    const i64 staged = ask(request::Stage{address_of(data), size});
     return staged < 0 ? nullptr : pointer_to<void>(staged);
   }
   const void* stage(const char* text) {
@@ -56,37 +60,25 @@ class SystemCall {
 
   // Writes where an argument points, if the caller can.
   bool write(int index, const void* data, u64 size) {
-    return ask(Op::write_back, {.a = to_word(argument(index)), .b = address_of(data), .c = size}) ==
-           0;
+    return ask(request::WriteBack{word(argument(index)), address_of(data), size}) == 0;
   }
 
   // Passes the call on, through the remaining filters and the base rules, to the kernel.
   // After a copy has failed it is EFAULT, or the caller could still make that memory appear.
-  long proceed() { return unseen_ != 0 ? -EFAULT : ask(Op::proceed, {.a = address_of(&packet_)}); }
+  long proceed() { return unseen_ != 0 ? -EFAULT : ask(request::Proceed{address_of(&packet_)}); }
 
   // Makes another call in the same way: as the caller, with its keys, files and descriptors.
   template <class... Arguments>
   long impersonate(long other, Arguments... arguments) {
     static_assert(sizeof...(Arguments) <= 6, "A system call has at most six arguments.");
-    const CallPacket packet{other, {to_word(arguments)...}};
-    return ask(Op::proceed, {.a = address_of(&packet)});
+    const CallPacket packet{other, {word(arguments)...}};
+    return ask(request::Proceed{address_of(&packet)});
   }
 
  private:
   static bool is_argument(int index) { return index >= 0 && index < 6; }
 
-  template <class T>
-  static u64 to_word(T value) {
-    if constexpr (std::is_pointer_v<T> || std::is_null_pointer_v<T>) {
-      return reinterpret_cast<u64>(value);
-    } else {
-      return static_cast<u64>(value);
-    }
-  }
-
-  bool freeze(int index, void* to, u64 size, bool is_text) {
-    const i64 frozen =
-        ask(Op::freeze, {0, to_word(argument(index)), address_of(to), size, is_text});
+  bool use_copy(int index, i64 frozen) {
     if (frozen >= 0) set(index, frozen);
     if (frozen < 0 && argument(index) != 0) unseen_ |= 1U << index;
     return frozen >= 0;
@@ -109,8 +101,8 @@ struct StoredFilter : FilterLink {
   static_assert(alignof(Filter) <= 16, "A filter can be aligned to 16 bytes at most.");
 
   static StoredFilter* make(Filter&& filter, Error& error) {
-    void* room = is_in_domain() ? heap_allocate(0, sizeof(StoredFilter))
-                                : ::operator new(sizeof(StoredFilter), std::nothrow);
+    void* room = Services<>::is_in_domain() ? Services<>::allocate(0, sizeof(StoredFilter))
+                                            : ::operator new(sizeof(StoredFilter), std::nothrow);
     if (room != nullptr) return new (room) StoredFilter{{nullptr, &free}, std::move(filter)};
     error = {Cause::out_of_memory, 0, nullptr, "there is no room for the filter"};
     return nullptr;
@@ -118,7 +110,7 @@ struct StoredFilter : FilterLink {
 
   static void free(FilterLink* link) {
     static_cast<StoredFilter*>(link)->~StoredFilter();
-    if (is_in_domain()) return heap_release(0, link);
+    if (Services<>::is_in_domain()) return Services<>::release(0, link);
     ::operator delete(link);
   }
 

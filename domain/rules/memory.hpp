@@ -28,17 +28,6 @@ inline i64 check_code_file(int descriptor, u64 offset) {
   return offset % kPage == 0 ? 0 : -EINVAL;
 }
 
-// The kernel may have unmapped the target before it failed, so the range is nobody's now.
-inline void lose(int key, u64 start, u64 size) {
-  regions::forget(start, start + size);
-  the().lost_keys |= 1U << key;
-}
-
-// The host would not notice if its stack grew into a domain's memory.
-inline bool is_stack_room(u64 address, u64 size) {
-  return address < the().stack_top && address + size > the().stack_limit;
-}
-
 inline i64 rule_mmap(Call& call) {
   constexpr int kHarmless = MAP_SHARED_VALIDATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_STACK |
                             MAP_DENYWRITE | MAP_EXECUTABLE | MAP_32BIT | MAP_FIXED_NOREPLACE;
@@ -50,23 +39,22 @@ inline i64 rule_mmap(Call& call) {
   const int descriptor = (flags & MAP_ANONYMOUS) != 0 ? -1 : call.integer(4);
   const bool placed = (flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) != 0;
   const bool shared = (flags & MAP_SHARED) != 0;
-  bool code = (protection & PROT_EXEC) != 0;
+  const bool code = (protection & PROT_EXEC) != 0;
   if (const i64 error = check_protection(protection)) return error;
-  if (!PRIVBOX_DOMAIN_PROTECTS(code_copy)) code = false;
   if (code && shared) return -EACCES;
   if ((flags & ~(kHarmless | kHints | MAP_FIXED)) != 0 || call[1] >= kUserEnd) return -ENOMEM;
   if (placed && !is_page_range(call[0], size)) return -EINVAL;
   if (placed && call[0] < kLowestAddress) return -EPERM;
   if (descriptor < 0 && (flags & MAP_ANONYMOUS) == 0) return -EBADF;
-  if (is_stack_room(call[0], size + kPage)) return -EPERM;
+  if (call.monitor.regions.is_stack_room(call[0], size + kPage)) return -EPERM;
   if (code && descriptor >= 0) {
     if (const i64 error = check_code_file(descriptor, call[5])) return error;
   }
 
-  const Locked locked(big_lock());
-  if (!regions::have_room()) return -ENOMEM;
+  const Locked locked(call.monitor.lock);
+  if (!call.monitor.regions.have_room()) return -ENOMEM;
   const bool replaces = (flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) == MAP_FIXED &&
-                        regions::kinds_owned(key, call[0], call[0] + size) != 0;
+                        call.monitor.regions.kinds_owned(key, call[0], call[0] + size) != 0;
   const bool asked_to_replace = (flags & MAP_FIXED_NOREPLACE) == 0;
   flags = (flags & kHarmless) | (placed && !replaces ? MAP_FIXED_NOREPLACE : 0);
   const i64 mapped =
@@ -74,38 +62,40 @@ inline i64 rule_mmap(Call& call) {
   if (mapped < 0) return mapped == -EEXIST && asked_to_replace ? -EPERM : mapped;
   const u64 address = replaces ? call[0] : mapped;
   i64 result = system_call(SYS_pkey_mprotect, mapped, size, code ? PROT_READ : protection, key);
-  if (result == 0 && code) result = load_code(address, size, key, descriptor, call[5]);
+  if (result == 0 && code)
+    result = load_code(call.monitor.regions, address, size, key, descriptor, call[5]);
   if (result == 0 && replaces && !code) {
     result = std::min<i64>(
         0, system_call(SYS_mremap, mapped, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, address));
-    if (result != 0) lose(key, address, size);
+    if (result != 0) call.monitor.regions.lose(key, address, size);
   }
   if (result != 0 || (replaces && code)) system_call(SYS_munmap, mapped, size);
   if (result != 0) return result;
   const Region::Kind kind = shared ? Region::shared : Region::plain;
-  regions::record({address, address + size, key, code ? Region::code : kind});
+  call.monitor.regions.record({address, address + size, key, code ? Region::code : kind});
   return static_cast<i64>(address);
 }
 
 inline i64 rule_library_mmap(Call& call) {
-  Pins pins(call.domain());
+  Pins pins(call.monitor.descriptors, call.domain());
   return (call[3] & MAP_ANONYMOUS) != 0 || pins.add(call.integer(4)) ? rule_mmap(call) : -EBADF;
 }
 
 inline i64 rule_munmap(Call& call) {
   if (!is_page_range(call[0], call[1]) || call[1] == 0) return -EINVAL;
   const u64 stop = call[0] + round_up(call[1], kPage);
-  const Locked locked(big_lock());
-  if (!regions::have_room()) return -ENOMEM;
+  const Locked locked(call.monitor.lock);
+  if (!call.monitor.regions.have_room()) return -ENOMEM;
   i64 result = -EPERM;
-  for (u64 at = call[0]; at < stop && regions::from(at) != regions::end();) {
-    const Region region = *regions::from(at);
+  for (u64 at = call[0];
+       at < stop && call.monitor.regions.from(at) != call.monitor.regions.end();) {
+    const Region region = *call.monitor.regions.from(at);
     const u64 start = std::max(at, region.start);
     at = std::min(stop, region.end);
     if (start >= at || region.key != call.domain().key || region.kind == Region::fixed) continue;
     result = system_call(SYS_munmap, start, at - start);
     if (result != 0) break;
-    regions::forget(start, at);
+    call.monitor.regions.forget(start, at);
   }
   // To unmap a hole is no error.
   u8 resident = 0;
@@ -120,23 +110,23 @@ inline i64 rule_mprotect(Call& call) {
   const int key = call.domain().key;
   const u64 size = round_up(call[1], kPage);
   if (size == 0) return 0;
-  const Locked locked(big_lock());
-  if (!regions::have_room()) return -ENOMEM;
-  const u32 kinds = regions::kinds_owned(key, call[0], call[0] + size);
+  const Locked locked(call.monitor.lock);
+  if (!call.monitor.regions.have_room()) return -ENOMEM;
+  const u32 kinds = call.monitor.regions.kinds_owned(key, call[0], call[0] + size);
   if (kinds == 0) return -EPERM;
   if ((call[2] & PROT_EXEC) == 0) {
     const i64 result = system_call(SYS_pkey_mprotect, call[0], size, call[2], key);
-    if (result == 0 && kinds == regions::kind_bit(Region::code)) {
-      regions::record({call[0], call[0] + size, key, Region::plain});
+    if (result == 0 && kinds == kind_bit(Region::code)) {
+      call.monitor.regions.record({call[0], call[0] + size, key, Region::plain});
     }
     return result;
   }
-  if ((kinds & regions::kind_bit(Region::shared)) != 0) return -EACCES;
-  i64 result = load_code(call[0], size, key, kInPlace, 0);
+  if ((kinds & kind_bit(Region::shared)) != 0) return -EACCES;
+  i64 result = load_code(call.monitor.regions, call[0], size, key, kInPlace, 0);
   if (result == -ENOMEM && tag(call[0], size, PROT_READ, key)) {
-    result = load_code(call[0], size, key, kInPlace, 0);
+    result = load_code(call.monitor.regions, call[0], size, key, kInPlace, 0);
   }
-  if (result == 0) regions::record({call[0], call[0] + size, key, Region::code});
+  if (result == 0) call.monitor.regions.record({call[0], call[0] + size, key, Region::code});
   return result;
 }
 
@@ -150,21 +140,24 @@ inline i64 rule_mremap(Call& call) {
   }
   const u64 size = round_up(call[1], kPage);
   const u64 new_size = round_up(call[2], kPage);
-  const Locked locked(big_lock());
-  if (!regions::have_room()) return -ENOMEM;
-  const u32 kinds = regions::kinds_owned(key, call[0], call[0] + size);
-  const bool shared = kinds == regions::kind_bit(Region::shared);
-  if (!shared && kinds != regions::kind_bit(Region::plain)) return -EPERM;
-  if (is_stack_room(call[0], new_size)) return -ENOMEM;
-  if (placed && regions::kinds_owned(key, call[4], call[4] + new_size) == 0) return -EPERM;
+  const Locked locked(call.monitor.lock);
+  if (!call.monitor.regions.have_room()) return -ENOMEM;
+  const u32 kinds = call.monitor.regions.kinds_owned(key, call[0], call[0] + size);
+  const bool shared = kinds == kind_bit(Region::shared);
+  if (!shared && kinds != kind_bit(Region::plain)) return -EPERM;
+  if (call.monitor.regions.is_stack_room(call[0], new_size)) return -ENOMEM;
+  if (placed && call.monitor.regions.kinds_owned(key, call[4], call[4] + new_size) == 0)
+    return -EPERM;
   const i64 moved = system_call(SYS_mremap, call[0], size, new_size, call[3], call[4]);
   if (moved < 0) {
-    if (placed) lose(key, call[4], new_size);
-    if (placed && new_size < size) lose(key, call[0] + new_size, size - new_size);
+    if (placed) call.monitor.regions.lose(key, call[4], new_size);
+    if (placed && new_size < size)
+      call.monitor.regions.lose(key, call[0] + new_size, size - new_size);
     return moved;
   }
-  regions::forget(call[0], call[0] + size);
-  regions::record({word(moved), moved + new_size, key, shared ? Region::shared : Region::plain});
+  call.monitor.regions.forget(call[0], call[0] + size);
+  call.monitor.regions.record(
+      {word(moved), moved + new_size, key, shared ? Region::shared : Region::plain});
   return moved;
 }
 
@@ -192,11 +185,11 @@ inline i64 rule_madvise(Call& call) {
   }
   if (!is_page_range(call[0], call[1])) return -EINVAL;
   if (call[1] == 0) return 0;
-  const Locked locked(big_lock());
-  const u32 kinds = regions::kinds_owned(call.domain().key, call[0], call[0] + call[1]);
+  const Locked locked(call.monitor.lock);
+  const u32 kinds = call.monitor.regions.kinds_owned(call.domain().key, call[0], call[0] + call[1]);
   if (kinds == 0) return -EPERM;
   // Code is a copy, so what is discarded would not come back from its file.
-  if ((kinds & regions::kind_bit(Region::code)) != 0) return 0;
+  if ((kinds & kind_bit(Region::code)) != 0) return 0;
   return system_call(SYS_madvise, call[0], call[1], call[2]);
 }
 

@@ -3,14 +3,15 @@
 // one. The monitor checks that, and the call is made on it, so a link swapped in later is too late.
 #pragma once
 
-#include <elf.h>
 #include <linux/magic.h>
 #include <linux/openat2.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 
+#include <climits>
 #include <string_view>
 
+#include "../../base/elf_file.hpp"
 #include "descriptors.hpp"
 
 namespace privbox::monitor {
@@ -89,34 +90,13 @@ inline bool is_kernel_window(int descriptor) {
   }
 }
 
-inline bool is_mapped_by_host(const struct stat& status) {
-  return std::any_of(
-      the().mapped_files, the().mapped_files + the().mapped_file_count,
-      [&](FileId file) { return file.inode == status.st_ino && file.device == status.st_dev; });
-}
-
-// Needs the lock.
-inline bool note_mapped_file(FileId file) {
-  const u32 count = the().mapped_file_count;
-  const FileId* files = the().mapped_files;
-  const auto is_same = [file](FileId other) {
-    return other.inode == file.inode && other.device == file.device;
-  };
-  if (std::any_of(files, files + count, is_same)) return true;
-  if (count == Monitor::kMaxMappedFiles) return false;
-  the().mapped_files[count] = file;
-  ++the().mapped_file_count;
-  return true;
-}
-
 // To write a file that the host has mapped is to write its code or its constants.
-inline bool may_use(int descriptor, bool writes) {
-  if (!PRIVBOX_DOMAIN_PROTECTS(file_check)) return true;
+inline bool may_use(MappedFiles& mapped_files, int descriptor, bool writes) {
   struct stat status {};
   if (is_kernel_window(descriptor) || system_call(SYS_fstat, descriptor, &status) != 0)
     return false;
   if (S_ISBLK(status.st_mode)) return false;
-  if (!S_ISCHR(status.st_mode)) return !writes || !is_mapped_by_host(status);
+  if (!S_ISCHR(status.st_mode)) return !writes || !mapped_files.has({status.st_dev, status.st_ino});
   // null, zero, full, random and urandom
   const u64 device = status.st_rdev - 0x100;
   return device == 3 || device == 5 || (device >= 7 && device <= 9);
@@ -138,7 +118,8 @@ inline i64 real_path(int descriptor, char (&path)[kMaxPath]) {
 
 // What the dynamic loader needs, which is all that a library's constructor gets. The system's
 // libraries are for every domain, and others only for one whose parent can open any file.
-inline i64 open_library(const Domain& domain, const char* path, u64 flags) {
+inline i64 open_library(MappedFiles& mapped_files, const Domain& domain, const char* path,
+                        u64 flags) {
   Descriptor file(system_call(SYS_open, path, O_PATH | O_CLOEXEC));
   const bool is_cache = std::strcmp(path, "/etc/ld.so.cache") == 0;
   char real[kMaxPath];
@@ -149,31 +130,29 @@ inline i64 open_library(const Domain& domain, const char* path, u64 flags) {
   }
   struct stat status {};
   if (file.get() < 0) return file.get();
-  if (!may_use(file.get(), false) || system_call(SYS_fstat, file.get(), &status) != 0)
+  if (!may_use(mapped_files, file.get(), false) || system_call(SYS_fstat, file.get(), &status) != 0)
     return -EACCES;
   if ((flags & O_PATH) != 0) return file.release();
   if (!S_ISREG(status.st_mode)) return -EACCES;
   Writer(real) << "/proc/thread-self/fd/" << file.get();
   file.reset(system_call(SYS_open, real, O_RDONLY | O_CLOEXEC));
   if (file.get() < 0 || is_cache) return file.release();
-  Elf64_Ehdr header{};
-  system_call(SYS_pread64, file.get(), &header, sizeof header, 0);
-  const bool library = std::memcmp(header.e_ident, ELFMAG, SELFMAG) == 0 && header.e_type == ET_DYN;
-  return library ? file.release() : -EACCES;
+  const ElfFile elf(file.get());
+  return elf.is_elf() && elf.header().e_type == ET_DYN ? file.release() : -EACCES;
 }
 
 // Opens a path as the domain sees it. Returns a descriptor that nobody owns yet, or -errno.
-inline i64 open_for(const Domain& domain, int base, const char* path, u64 flags, u64 mode = 0) {
+inline i64 open_for(Descriptors& descriptors, MappedFiles& mapped_files, const Domain& domain,
+                    int base, const char* path, u64 flags, u64 mode = 0) {
   if (domain.files == Files::none) return -EACCES;
   const bool from_base = base != AT_FDCWD && path[0] != '/';
-  Pins pins(domain);
+  Pins pins(descriptors, domain);
   if (from_base && !pins.add(base, false)) return -EBADF;
   if (!from_base && domain.files == Files::folder && !pins.add_folder()) return -EBADF;
   if ((flags & O_PATH) != 0) flags &= O_PATH | O_DIRECTORY | O_NOFOLLOW;
   const bool creates = (flags & O_CREAT) != 0 || (flags & O_TMPFILE) == O_TMPFILE;
   open_how how{flags | O_CLOEXEC, creates ? mode & 0777 : 0, RESOLVE_NO_MAGICLINKS};
   if ((flags & O_PATH) == 0) how.flags |= O_NOCTTY;
-  if (!PRIVBOX_DOMAIN_PROTECTS(file_check)) how.resolve = 0;
   if (domain.files == Files::folder) how.resolve |= from_base ? RESOLVE_BENEATH : RESOLVE_IN_ROOT;
   if (!from_base) base = domain.files == Files::folder ? domain.folder : AT_FDCWD;
   i64 opened = -EAGAIN;
@@ -183,7 +162,8 @@ inline i64 open_for(const Domain& domain, int base, const char* path, u64 flags,
   }
   if (opened < 0) return opened == -EXDEV ? -EACCES : opened;
   Descriptor file(opened);
-  return may_use(file.get(), (flags & O_ACCMODE) != O_RDONLY) ? file.release() : -EACCES;
+  return may_use(mapped_files, file.get(), (flags & O_ACCMODE) != O_RDONLY) ? file.release()
+                                                                            : -EACCES;
 }
 
 inline int open_flags(const Call& call) {
@@ -199,15 +179,16 @@ inline i64 rule_open(Call& call) {
   const char* path = freeze_path(call, where.path, result);
   if (path == nullptr) return result;
   if (call.frame.loading && (flags & ~O_CLOEXEC) == O_RDONLY) {
-    result = open_library(call.domain(), path, flags);
+    result = open_library(call.monitor.mapped_files, call.domain(), path, flags);
     if (result >= 0 || call.domain().files == Files::none) {
-      return descriptors::adopt(call.domain(), result);
+      return call.monitor.descriptors.adopt(call.domain(), result);
     }
   }
   // Nothing is cut before it has been checked.
-  result = open_for(call.domain(), where.base(call), path, flags & ~O_TRUNC, mode);
+  result = open_for(call.monitor.descriptors, call.monitor.mapped_files, call.domain(),
+                    where.base(call), path, flags & ~O_TRUNC, mode);
   if (result >= 0 && (flags & O_TRUNC) != 0) system_call(SYS_ftruncate, result, 0);
-  return descriptors::adopt(call.domain(), result);
+  return call.monitor.descriptors.adopt(call.domain(), result);
 }
 
 // Replaces the path with one through `file`. Returns 0, or -errno.
@@ -221,13 +202,15 @@ inline i64 resolve(Call& call, PathArgument where, Descriptor& file) {
   const bool follows = where.follows_links(call);
   const bool named = !follows && split_path(path, parent, name);
   const u64 flags = O_PATH | (call.number == SYS_truncate ? O_WRONLY : 0);
-  file.reset(open_for(call.domain(), where.base(call), named ? parent : path, flags));
+  file.reset(open_for(call.monitor.descriptors, call.monitor.mapped_files, call.domain(),
+                      where.base(call), named ? parent : path, flags));
   const bool looks = call.number == SYS_newfstatat || call.number == SYS_stat;
   if (file.get() < 0 && call.frame.loading && looks && follows) {
-    file.reset(open_library(call.domain(), path, O_PATH));
+    file.reset(open_library(call.monitor.mapped_files, call.domain(), path, O_PATH));
   }
   if (file.get() < 0) return file.get();
-  if (call.number == SYS_truncate && !may_use(file.get(), true)) return -EACCES;
+  if (call.number == SYS_truncate && !may_use(call.monitor.mapped_files, file.get(), true))
+    return -EACCES;
   result = stage_descriptor(call, file.get(), named ? name : (follows ? nullptr : "."));
   if (result < 0) return result;
   call[where.path] = result;
@@ -256,7 +239,7 @@ inline i64 rule_path_or_descriptor(Call& call) {
     call[1] = address_of(path);
     if (*path != '\0') return rule_path(call);
   }
-  Pins pins(call.domain());
+  Pins pins(call.monitor.descriptors, call.domain());
   return pins.add(call.integer(0)) ? call.impersonate() : -EBADF;
 }
 

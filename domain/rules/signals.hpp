@@ -4,8 +4,6 @@
 
 #include <sys/time.h>
 
-#include <array>
-
 #include "../core/signals/frames.hpp"
 #include "confined/log.hpp"
 
@@ -16,8 +14,8 @@ inline i64 rule_sigaction(Call& call) {
   Action old;
   if (call[3] != sizeof action.mask) return -EINVAL;
   if (call[1] != 0 && !call.read(call[1], action)) return -EFAULT;
-  const i64 result = set_action(&call.thread, call.domain(), call.integer(0),
-                                call[1] != 0 ? &action : nullptr, old);
+  const i64 result = call.monitor.dispositions.set_action(
+      &call.thread, call.domain(), call.integer(0), call[1] != 0 ? &action : nullptr, old);
   return result == 0 && call[2] != 0 && !call.write(call[2], old) ? -EFAULT : result;
 }
 
@@ -34,7 +32,7 @@ inline i64 rule_sigprocmask(Call& call) {
       case SIG_SETMASK: break;
       default: return -EINVAL;
     }
-    mask = allowed_mask(call.domain(), mask, old);
+    mask = call.monitor.dispositions.allowed_mask(call.domain(), mask, old);
     // One that came before the block must be handled before it.
     if ((mask & ~old) != 0) set_real_mask(thread, (mask | old) & ~kTraps);
     if (thread.pending != 0) return kRestart;
@@ -64,15 +62,16 @@ inline i64 rule_library_kill(Call& call) {
   const i64 pid = system_call(SYS_getpid);
   if (number < 0 || number >= kSignals) return -EINVAL;
   if (call.number != SYS_tkill && call.integer(0) != pid) return -EPERM;
-  Domain& owner = the().domains[the().signal_owner[number]];
-  if (number == 0 || (owns_signal(call.domain(), number) && owner.actions[number].handler != 0)) {
+  Domain& owner = call.monitor.dispositions.owner_of(number);
+  if (number == 0 || (call.monitor.dispositions.owns_signal(call.domain(), number) &&
+                      owner.actions[number].handler != 0)) {
     if (number == 0 || tid == call.thread.tid)
       return system_call(SYS_tgkill, pid, tid != 0 ? tid : pid, number);
     // The thread that it names may be the host's.
     siginfo_t info{};
     info.si_signo = number;
     info.si_pid = static_cast<pid_t>(pid);
-    defer(owner, info);
+    defer(call.monitor.lock, call.monitor.threads, owner, info);
     return 0;
   }
   if (tid != call.thread.tid) return -EPERM;
@@ -82,7 +81,8 @@ inline i64 rule_library_kill(Call& call) {
 
 inline i64 rule_library_timer(Call& call) {
   if (call.number == SYS_setitimer && call.integer(0) != ITIMER_REAL) return -EPERM;
-  return owns_signal(call.domain(), SIGALRM) ? call.impersonate() : -EPERM;
+  return call.monitor.dispositions.owns_signal(call.domain(), SIGALRM) ? call.impersonate()
+                                                                       : -EPERM;
 }
 
 // The handler that ends a wait runs under the wait's mask, of which a library chooses only the part
@@ -100,7 +100,7 @@ i64 rule_with_mask(Call& call) {
   }
   if (given[1] != sizeof mask) return -EINVAL;
   if (!call.read(given[0], mask)) return -EFAULT;
-  mask = allowed_mask(call.domain(), mask, thread.mask);
+  mask = call.monitor.dispositions.allowed_mask(call.domain(), mask, thread.mask);
   if (call.domain().is_library()) {
     const u64 real = mask & ~kTraps;
     i64 staged = call.stage(&real, sizeof real);
@@ -134,7 +134,7 @@ inline i64 rule_sigtimedwait(Call& call) {
   call[0] = call.stage(&others, sizeof others);
   call.thread.awaited = set;
   siginfo_t info;
-  const bool parked = take_waiting(call.thread, call.domain(), set, info);
+  const bool parked = take_waiting(call.monitor.lock, call.thread, call.domain(), set, info);
   const i64 result = parked ? info.si_signo : call.impersonate();
   call.thread.awaited = 0;
   return parked && call[1] != 0 && !call.write(call[1], info) ? -EFAULT : result;
@@ -146,7 +146,7 @@ inline i64 rule_signalfd(Call& call) {
   u64 set = 0;
   if (!call.read(call[1], set) || (set & kTraps) == 0 || (set & kTraps) == kTraps)
     return call.impersonate();
-  report_once("a signalfd for the signal of a fault. Use sigwaitinfo.");
+  report_once(call.monitor.confinement, "a signalfd for the signal of a fault. Use sigwaitinfo.");
   return -EINVAL;
 }
 

@@ -5,7 +5,10 @@
 
 #include <array>
 
+#include "confined/clone.hpp"
 #include "confined/exec.hpp"
+#include "confined/sockets.hpp"
+#include "library_threads.hpp"
 #include "memory.hpp"
 #include "process.hpp"
 #include "readiness.hpp"
@@ -251,58 +254,39 @@ inline void narrow_descriptors(Call& call) {
   }
 }
 
-inline bool is_guarded([[maybe_unused]] i64 number) {
-#ifdef PRIVBOX_DOMAIN_TESTING
-  return !anchor.unguarded[number];
-#else
-  return true;
-#endif
-}
-
 inline i64 apply_rules(Call& call) {
-  if (!is_guarded(call.number)) return call.impersonate();
   const Rule& rule = kRules[call.number];
   const bool program = call.domain().program;
   Handler* handler = program ? rule.program : rule.library;
   if (handler == nullptr) {
-    report_call(rule.name, call.number);
+    report_call(call.monitor.confinement, rule.name, call.number);
     return rule.name != nullptr ? -EPERM : -ENOSYS;
   }
-  Pins pins(call.domain());
+  Pins pins(call.monitor.descriptors, call.domain());
   for (u32 left = program ? 0 : rule.descriptors; left != 0; left &= left - 1) {
     if (!pins.add(call.integer(__builtin_ctz(left)))) return -EBADF;
   }
   return handler(call);
 }
 
-// It has no result, so no filter can have it.
-inline void sigreturn(Call& call) {
-  if (is_guarded(call.number)) return pop_frame(call.thread, call.frame);
-  asm volatile("mov %0, %%rsp; syscall"
-               :
-               : "r"(call.frame.context.regs[REG_RSP]), "a"(SYS_rt_sigreturn));
-}
-
 // Needs the lock. The delegate lets through what no rule and no filter would touch.
-inline void update_passing_calls() {
-  u64 pass[kCalls / 64] = {};
+inline void update_passing_calls(Interceptor& interceptor, Domains& domains) {
+  CallSet pass{};
   for (u32 number = 0; number < kCalls; ++number) {
     const Rule& rule = kRules[number];
-    const bool passes = the().policy != nullptr
-                            ? rule.program == &rule_pass
-                            : rule.library == &rule_pass && rule.descriptors == 0;
+    const bool passes = anchor.confines ? rule.program == &rule_pass
+                                        : rule.library == &rule_pass && rule.descriptors == 0;
     if (passes) pass[number / 64] |= u64{1} << number % 64;
   }
-  for (const Domain& domain : the().domains) {
+  for (int key = 0; key < kKeys; ++key) {
+    const Domain& domain = domains.at(key);
     for (u32 index = 0; domain.id != 0 && index < domain.filter_count; ++index) {
       const i64 number = domain.filters[index].number;
-      if (number == kAnyCall) std::ranges::fill(pass, 0);
+      if (number == kAnyCall) pass = {};
       if (number != kAnyCall) pass[number / 64] &= ~(u64{1} << number % 64);
     }
   }
-  if (std::ranges::equal(pass, the().pass)) return;
-  std::ranges::copy(pass, the().pass);
-  ++the().edition;
+  interceptor.let_pass(pass);
 }
 
 }  // namespace privbox::monitor

@@ -1,8 +1,13 @@
 // SPDX-License-Identifier: MIT
-// Patches glibc, so that the system calls which could undo a domain go to on_host_call.
+// Sends the host's system calls that could undo a domain to on_host_call. It patches glibc's code,
+// and does not interpose on its symbols, because the calls that matter most have none: dlopen maps
+// code by the loader's own mmap, signal() and pthread_cancel install handlers by an internal
+// sigaction, and fclose and closedir close by an internal close.
 #pragma once
 
+#include "../../base/symbols.hpp"
 #include "host_calls.hpp"
+#include "objects.hpp"
 
 namespace privbox::monitor {
 
@@ -24,8 +29,8 @@ inline void call_hook(Stub& out) {
 // Needs the lock. `site` is an instruction of five bytes before a SYSCALL. `select` writes the code
 // that jumps five bytes on if the hook is wanted.
 template <class Select>
-bool hook_site(u64 site, Select select) {
-  return divert(site, 0, [&](Stub& out) {
+bool hook_site(Regions& regions, u64 site, Select select) {
+  return divert(regions, site, 0, [&](Stub& out) {
     out.bytes(pointer_to<u8>(site), 5);
     select(out);
     out.jump(site + 5);
@@ -37,9 +42,10 @@ bool hook_site(u64 site, Select select) {
 }
 
 // Needs the lock. Hooks each `mov eax, number; syscall`. Returns a bit for each kind that it found.
-inline u32 hook_calls(u64 start, u64 end) {
+inline u32 hook_calls(Regions& regions, u64 start, u64 end) {
   const auto kind_at = [&](const u8* call) {
-    return std::ranges::find(kHooked, peek<u32>(address_of(call - 4))) - kHooked;
+    return std::find(std::begin(kHooked), std::end(kHooked), peek<u32>(address_of(call - 4))) -
+           kHooked;
   };
   const auto is_hooked = [&](const u8* call) {
     return call[-5] == kMoveToEax && kind_at(call) != std::ssize(kHooked);
@@ -54,7 +60,7 @@ inline u32 hook_calls(u64 start, u64 end) {
       if (!takes_protection(number)) return out.bytes({0xeb, 0x05});  // jmp +5
       out.bytes({0xf6, 0xc2, PROT_EXEC, 0x75, 0x05});                 // test dl, PROT_EXEC; jnz +5
     };
-    if (!hook_site(start + at - 5, select)) return 0;
+    if (!hook_site(regions, start + at - 5, select)) return 0;
   }
   return found;
 }
@@ -73,7 +79,7 @@ void for_each_step(const char* name, Visit visit) {
 
 // Needs the lock. In syscall(), the number is a variable. A box's runtime may have pointed that
 // symbol at a function of its own, so this goes by the code.
-inline bool hook_any_call() {
+inline bool hook_any_call(Regions& regions) {
   // mov r8, r9; mov r9, [rsp+8]; syscall
   constexpr u8 kEnding[] = {0x4d, 0x89, 0xc8, 0x4c, 0x8b, 0x4c, 0x24, 0x08, 0x0f, 0x05};
   constexpr u64 kBefore = sizeof kEnding - 2;
@@ -93,7 +99,7 @@ inline bool hook_any_call() {
   bool hooked = false;
   for (u64 at = kBefore; (at = find_opcode(code.bytes, size, at, 5, 5, 2, is_ending)) < size;
        at += 2) {
-    hooked = hook_site(code.span.start + at - 5, select);
+    hooked = hook_site(regions, code.span.start + at - 5, select);
     if (!hooked) break;
   }
   return hooked;
@@ -101,7 +107,7 @@ inline bool hook_any_call() {
 
 // Needs the lock. Since glibc 2.41, close() calls a function that makes any call which can be
 // cancelled. The hook goes between the two.
-inline bool hook_close() {
+inline bool hook_close(Regions& regions) {
   bool makes_it_itself = false;
   u64 site = 0;
   u64 callee = 0;
@@ -117,7 +123,28 @@ inline bool hook_close() {
     out.bytes({0x74, 0x01, 0xc3});  // jz +1; ret
     out.jump(callee);
   };
-  return makes_it_itself || (callee != 0 && divert(site, 0, write, kCallOpcode));
+  return makes_it_itself || (callee != 0 && divert(regions, site, 0, write, kCallOpcode));
+}
+
+// Needs the lock.
+inline i64 hook_glibc(Regions& regions, Error& error) {
+  u32 in_libc = 0;
+  u32 in_loader = 0;
+  for_each_object([&](const HostObject& object) {
+    if (!object.is_libc() && !object.is_loader()) return;
+    object.for_each(PT_LOAD, [&](const Elf64_Phdr& header, u64 start, u64 end) {
+      if ((header.p_flags & PF_X) == 0) return;
+      (object.is_libc() ? in_libc : in_loader) |= hook_calls(regions, start, end);
+    });
+  });
+  const auto has_first = [](u32 found, u32 count) { return (~found & ((1U << count) - 1)) == 0; };
+  if (has_first(in_libc, kNeededInLibc) && has_first(in_loader, 2) && hook_any_call(regions) &&
+      hook_close(regions)) {
+    return 0;
+  }
+  return fail(error, Cause::unsupported,
+              "this C library maps memory, sets handlers or closes files in a way that the "
+              "monitor does not know. Domains need a dynamically linked glibc");
 }
 
 }  // namespace privbox::monitor

@@ -25,6 +25,8 @@ namespace privbox {
 // Every member can be used from many threads at once, and by code in a domain, whose domains are
 // then its children.
 class domain {
+  using Services = monitor::Services<>;
+
  public:
   using Access = monitor::Access;
   using Cause = monitor::Cause;
@@ -44,8 +46,7 @@ class domain {
       Error error;
       monitor::u64 address = 0;
       const monitor::i64 id =
-          monitor::ask(monitor::Op::make_shared,
-                       {.a = size, .b = monitor::address_of(&address), .error = &error});
+          monitor::ask(monitor::request::MakeShared{size, monitor::address_of(&address)}, &error);
       if (id < 0) return error;
       return Shared(id, monitor::pointer_to<void>(address), size);
     }
@@ -59,7 +60,7 @@ class domain {
       return *this;
     }
     ~Shared() {
-      if (id_ != 0) monitor::ask(monitor::Op::drop_shared, {.a = id_});
+      if (id_ != 0) monitor::ask(monitor::request::DropShared{id_});
     }
 
     void* data() const { return data_; }
@@ -101,7 +102,7 @@ class domain {
   static Result<domain> create(const Options& options = {}) {
     Error error;
     const monitor::i64 id =
-        monitor::ask(monitor::Op::create, {.a = monitor::address_of(&options), .error = &error});
+        monitor::ask(monitor::request::Create{monitor::address_of(&options)}, &error);
     if (id < 0) return error;
     return domain(id);
   }
@@ -116,7 +117,7 @@ class domain {
 
   // Stops whatever runs in it or in its children, and frees their memory, descriptors and keys.
   ~domain() {
-    if (id_ == 0 || monitor::ask(monitor::Op::destroy, {.domain = id_}) != 0) return;
+    if (id_ == 0 || monitor::ask(monitor::request::Destroy{id_}) != 0) return;
     while (filters_ != nullptr) {
       monitor::FilterLink* link = std::exchange(filters_, filters_->next);
       link->destroy(link);
@@ -132,7 +133,7 @@ class domain {
   // As dlopen, in the domain. Its constructors run there too.
   Result<void> load(const char* library) const {
     Error error;
-    if (!monitor::load_library(id_, library, error)) return error;
+    if (!Services::load_library(id_, library, error)) return error;
     return {};
   }
 
@@ -140,7 +141,7 @@ class domain {
   template <class Signature>
   auto gate(const char* name) const -> Result<Gate<monitor::WithoutNoexcept<Signature>>> {
     Error error;
-    const monitor::u64 function = monitor::find_function(id_, name, error);
+    const monitor::u64 function = Services::find_function(id_, name, error);
     if (function == 0) return error;
     return Gate<monitor::WithoutNoexcept<Signature>>(id_, function);
   }
@@ -151,7 +152,7 @@ class domain {
     return id_ != 0 ? allocate_in<T>(id_, count) : nullptr;
   }
   void release(void* block) const {
-    if (id_ != 0) monitor::heap_release(id_, block);
+    if (id_ != 0) Services::release(id_, block);
   }
 
   // The same for code in a domain, from that domain's heap.
@@ -160,28 +161,29 @@ class domain {
     return inside() ? allocate_in<T>(0, count) : nullptr;
   }
   static void release_here(void* block) {
-    if (inside()) monitor::heap_release(0, block);
+    if (inside()) Services::release(0, block);
   }
 
   // For a pointer that came from the domain: these copy only what the domain itself could reach.
   [[nodiscard]] bool read(void* to, const void* theirs, std::size_t size) const {
-    return copy(to, theirs, size, false);
+    return monitor::ask(monitor::request::Read{id_, monitor::address_of(to),
+                                               monitor::address_of(theirs), size}) == 0;
   }
   [[nodiscard]] bool write(void* theirs, const void* from, std::size_t size) const {
-    return copy(theirs, from, size, true);
+    return monitor::ask(monitor::request::Write{id_, monitor::address_of(theirs),
+                                                monitor::address_of(from), size}) == 0;
   }
 
   // Access::none takes it away again. The change holds for every thread on return.
   Result<void> share(const Shared& memory, Access access) const {
-    return request(monitor::Op::grant, memory.id_, static_cast<monitor::u64>(access));
+    return carry_out(monitor::request::Grant{id_, memory.id_, access});
   }
 
   // Gives the domain a duplicate, and returns that one's number.
   Result<int> share(int descriptor) const {
     Error error;
     const monitor::i64 given =
-        monitor::ask(monitor::Op::give_descriptor,
-                     {.domain = id_, .a = static_cast<monitor::u64>(descriptor), .error = &error});
+        monitor::ask(monitor::request::GiveDescriptor{id_, descriptor}, &error);
     if (given < 0) return error;
     return static_cast<int>(given);
   }
@@ -196,8 +198,8 @@ class domain {
     Error error;
     auto* stored = monitor::StoredFilter<Filter>::make(std::move(filter), error);
     if (stored == nullptr) return error;
-    Result<void> added = request(monitor::Op::add_filter, number, monitor::address_of(&stored->run),
-                                 monitor::address_of(stored));
+    Result<void> added = carry_out(monitor::request::AddFilter{
+        id_, number, monitor::address_of(&stored->run), monitor::address_of(stored)});
     if (added) {
       stored->next = __atomic_exchange_n(&filters_, stored, __ATOMIC_RELAXED);
     } else {
@@ -207,10 +209,10 @@ class domain {
   }
 
   // Whether the caller is running in a domain.
-  static bool inside() { return monitor::is_in_domain(); }
+  static bool inside() { return Services::is_in_domain(); }
 
   // How this process's domains are intercepted: `none` before the first is made.
-  static Interception interception() { return monitor::current_interception(); }
+  static Interception interception() { return Services::interception(); }
 
  private:
   explicit domain(monitor::u64 id) : id_(id) {}
@@ -219,17 +221,13 @@ class domain {
   static T* allocate_in(monitor::u64 id, std::size_t count) {
     static_assert(alignof(T) <= 16, "A domain's heap aligns to 16 bytes. Allocate bytes instead.");
     if (count > ~std::size_t{0} / sizeof(T)) return nullptr;
-    return static_cast<T*>(monitor::heap_allocate(id, count * sizeof(T)));
+    return static_cast<T*>(Services::allocate(id, count * sizeof(T)));
   }
 
-  bool copy(void* to, const void* from, std::size_t size, bool inwards) const {
-    return monitor::ask(monitor::Op::copy, {id_, monitor::address_of(to), monitor::address_of(from),
-                                            size, inwards}) == 0;
-  }
-
-  Result<void> request(monitor::Op op, monitor::u64 a, monitor::u64 b, monitor::u64 c = 0) const {
+  template <class Request>
+  static Result<void> carry_out(const Request& request) {
     Error error;
-    if (monitor::ask(op, {id_, a, b, c, 0, &error}) < 0) return error;
+    if (monitor::ask(request, &error) < 0) return error;
     return {};
   }
 

@@ -7,10 +7,8 @@
 
 #include <algorithm>
 
-#include "../../domain/core/thread.hpp"
 #include "support.hpp"
-
-using privbox::monitor::Protection;
+#include "switches.hpp"
 
 struct Defences {
   unsigned long protections = 0;
@@ -47,8 +45,8 @@ bool works(Body body, const domain::Options& options = {}) {
 }
 
 inline void switch_off(const Defences& defences) {
-  privbox::monitor::anchor.disabled |= defences.protections;
-  for (const long call : defences.calls) privbox::monitor::anchor.unguarded[call] = true;
+  switches.off |= defences.protections;
+  for (const long call : defences.calls) switches.unguarded[call] = true;
 }
 
 // Returns whether the attack worked, and how its process ended.

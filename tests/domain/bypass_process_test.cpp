@@ -11,6 +11,7 @@
 
 #include <thread>
 
+#include "../../domain/core/interceptor.hpp"
 #include "attack.hpp"
 
 namespace {

@@ -13,13 +13,18 @@
 #include "../../domain/protocol/system.hpp"
 
 using privbox::domain;
-using privbox::monitor::sys;
+using privbox::base::system_call;
 
-// A machine that cannot have domains says why. The guest must have them.
+// A machine that cannot have domains says why. The guest must have them, and any other refusal is
+// the monitor's fault.
 inline const char* why_no_domains() {
   static const auto made = domain::create({.heap_size = 0});
-  const bool unsupported = !made && made.error().cause == domain::Cause::unsupported;
-  return unsupported && std::getenv("PRIVBOX_INTERCEPT") == nullptr ? made.error().what() : nullptr;
+  if (made || std::getenv("PRIVBOX_INTERCEPT") != nullptr) return nullptr;
+  const std::string_view why = made.error().what();
+  return why.starts_with("domains need protection keys") || why.starts_with("domains need Linux") ||
+                 why.starts_with("domains need the kernel's")
+             ? made.error().what()
+             : nullptr;
 }
 
 class DomainTest : public testing::Test {

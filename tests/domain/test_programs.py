@@ -3,6 +3,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -38,7 +39,8 @@ class WithDomains(unittest.TestCase):
     @classmethod
     def setUpClass(cls):
         probe = run([built("bin/example-domain")])
-        if probe.returncode == 77 and not IN_GUEST:
+        lacking = re.search("domains need (protection keys|Linux|the kernel's)", probe.stderr)
+        if lacking and not IN_GUEST:
             raise unittest.SkipTest(probe.stderr)
         cls.example = probe
 

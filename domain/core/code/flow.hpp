@@ -6,21 +6,14 @@
 
 #include <utility>
 
+#include "../../../base/objects.hpp"
 #include "../../protocol/system.hpp"
 
 namespace privbox::monitor {
 
-struct Span {
-  u64 start = 0;
-  u64 end = 0;
-
-  u64 size() const { return end - start; }
-  bool contains(u64 address) const { return address >= start && address < end; }
-};
-
 // Code that is to run in `span`, and can be read at `bytes`.
 struct Code {
-  Span span;
+  Range span;
   const u8* bytes = nullptr;
 };
 
@@ -63,7 +56,7 @@ class Instruction : public ZydisDecodedInstruction {
            mnemonic != ZYDIS_MNEMONIC_HLT;
   }
 
-  Span span;
+  Range span;
 
  private:
   ZydisDecoder decoder_{};
@@ -71,7 +64,7 @@ class Instruction : public ZydisDecodedInstruction {
 
 // Visits each instruction in `within` that `entry` leads to, without entering calls.
 template <class Visit>
-void follow_flow(const Code& code, Span within, u64 entry, Visit visit) {
+void follow_flow(const Code& code, Range within, u64 entry, Visit visit) {
   const u64 scratch_size = within.size() * (sizeof(u64) + 1);
   const u64 scratch = map_keyed(scratch_size, 0);
   if (scratch == 0) return;

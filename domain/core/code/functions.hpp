@@ -3,13 +3,11 @@
 // only ever copied from, and nothing in it is believed to be in bounds.
 #pragma once
 
-#include <dlfcn.h>
-#include <link.h>
 #include <sys/uio.h>
 
-#include <span>
 #include <string_view>
 
+#include "../../../base/elf_file.hpp"
 #include "flow.hpp"
 
 namespace privbox::monitor {
@@ -25,31 +23,21 @@ inline bool read_memory(void* to, u64 from, u64 size) {
 // A loaded segment of one of the host's objects. All zeros if the address is in none.
 struct HostSegment {
   explicit HostSegment(u64 address) {
-    dl_find_object found{};
-    if (_dl_find_object(pointer_to<void>(address), &found) != 0) return;
-    // The loader gives a program with gaps a range for each segment.
-    const link_map& map = *found.dlfo_link_map;
-    const u64 first = &map == _r_debug.r_map ? map.l_addr : address_of(found.dlfo_map_start);
-    Elf64_Ehdr header{};
-    if (!read_memory(&header, first, sizeof header) ||
-        std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0) {
-      return;
-    }
-    for (const auto& segment :
-         std::span(pointer_to<const Elf64_Phdr>(first + header.e_phoff), header.e_phnum)) {
-      const u64 start = map.l_addr + segment.p_vaddr;
+    const Object object = Object::at(address);
+    for (const Elf64_Phdr& segment : object.headers) {
+      const u64 start = object.map->l_addr + segment.p_vaddr;
+      if (segment.p_type == PT_GNU_EH_FRAME) unwind_index = start;
       if (segment.p_type != PT_LOAD || address - start >= segment.p_memsz) continue;
       span = {start, start + segment.p_memsz};
       zeros = {start + segment.p_filesz, span.end};
       flags = segment.p_flags;
-      unwind_index = address_of(found.dlfo_eh_frame);
     }
   }
 
   Code code() const { return {span, pointer_to<u8>(span.start)}; }
 
-  Span span;
-  Span zeros;  // the part that starts out so
+  Range span;
+  Range zeros;  // the part that starts out so
   u32 flags = 0;
   u64 unwind_index = 0;
 };
@@ -60,28 +48,23 @@ class Functions {
 
   // For a file whose byte at `offset` is to lie at `address`.
   Functions(int file, u64 offset, u64 address) : file_(file) {
-    Elf64_Ehdr header{};
-    if (!read_file(0, header) || std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0) return;
-    Elf64_Phdr index{};
-    bool loaded = false;
-    for (u64 number = 0; number < header.e_phnum; ++number) {
-      Elf64_Phdr segment{};
-      if (!read_file(header.e_phoff + number * sizeof segment, segment)) return;
-      if (segment.p_type == PT_GNU_EH_FRAME) index = segment;
-      if (segment.p_type != PT_LOAD || offset - segment.p_offset >= segment.p_filesz) continue;
-      base_ = address - (segment.p_vaddr + offset - segment.p_offset);
-      loaded = true;
-    }
+    const ElfFile elf(file);
+    if (!elf.is_elf()) return;
+    const auto loaded = elf.segment([offset](const Elf64_Phdr& segment) {
+      return segment.p_type == PT_LOAD && offset - segment.p_offset < segment.p_filesz;
+    });
     if (!loaded) return;
-    find_sections(header);
-    if (index.p_type == PT_NULL) return;
-    index_ = base_ + index.p_vaddr;
-    shift_ = index_ - index.p_offset;
+    base_ = address - (loaded->p_vaddr + offset - loaded->p_offset);
+    find_sections(elf);
+    if (const auto index = elf.segment_of_type(PT_GNU_EH_FRAME)) {
+      index_ = base_ + index->p_vaddr;
+      shift_ = index_ - index->p_offset;
+    }
   }
 
   // Empty if no function is known there.
-  Span around(u64 address) const {
-    const Span function = index_ != 0 ? search_index(address) : search_entries(address);
+  Range around(u64 address) const {
+    const Range function = index_ != 0 ? search_index(address) : search_entries(address);
     return function.size() != 0 ? function : search_go_table(address);
   }
 
@@ -99,21 +82,18 @@ class Functions {
   }
 
   // A static program has no index, and Go has a table of its own.
-  void find_sections(const Elf64_Ehdr& header) {
-    Elf64_Shdr names{};
-    if (!read_file(header.e_shoff + header.e_shstrndx * sizeof names, names)) return;
-    for (u64 number = 0; number < header.e_shnum; ++number) {
-      Elf64_Shdr section{};
-      char text[32] = {};
-      if (!read_file(header.e_shoff + number * sizeof section, section)) return;
-      system_call(SYS_pread64, file_, text, sizeof text - 1, names.sh_offset + section.sh_name);
-      const std::string_view name = text;
+  void find_sections(const ElfFile& elf) {
+    const u64 names = elf.section_at(elf.header().e_shstrndx).sh_offset;
+    elf.section([&](const Elf64_Shdr& section) {
+      const ElfFile::Name text = elf.name_at(names + section.sh_name);
+      const std::string_view name = text.data();
       if (name.ends_with(".gopclntab")) go_table_ = section.sh_offset;
       if (name == ".text") text_ = section.sh_addr;
-      if (name != ".eh_frame") continue;
+      if (name != ".eh_frame") return false;
       entries_ = {base_ + section.sh_addr, base_ + section.sh_addr + section.sh_size};
       shift_ = entries_.start - section.sh_offset;
-    }
+      return false;
+    });
   }
 
   // The last of `count` rows for which `starts_by(row)` holds, or `count`.
@@ -132,7 +112,7 @@ class Functions {
   }
 
   // As of Go 1.18. A row has its function's offset in the text, and a last row has the end.
-  Span search_go_table(u64 address) const {
+  Range search_go_table(u64 address) const {
     struct {
       u32 magic, sizes;
       u64 count, files, text, other_tables[4], rows;
@@ -144,21 +124,21 @@ class Functions {
       return base_ + (head.text != 0 ? head.text : text_) + offset;
     };
     const u64 row = last_row(head.count, [&](u64 each) { return start_of(each) <= address; });
-    const Span function{start_of(row), start_of(row + 1)};
-    return row < head.count && function.contains(address) ? function : Span{};
+    const Range function{start_of(row), start_of(row + 1)};
+    return row < head.count && function.contains(address) ? function : Range{};
   }
 
-  Span search_entries(u64 address) const {
+  Range search_entries(u64 address) const {
     u32 length = 0;
     for (u64 entry = entries_.start; entry < entries_.end && read(entry, length) && length != 0;
          entry += sizeof length + length) {
-      if (const Span function = described_by(entry); function.contains(address)) return function;
+      if (const Range function = described_by(entry); function.contains(address)) return function;
     }
     return {};
   }
 
   // In the encoding that every toolchain uses here: 32 bits, relative to the field.
-  Span described_by(u64 entry) const {
+  Range described_by(u64 entry) const {
     struct {
       u32 length, parent;
       i32 start;
@@ -169,7 +149,7 @@ class Functions {
     return {start, start + fields.size};
   }
 
-  Span search_index(u64 address) const {
+  Range search_index(u64 address) const {
     constexpr u32 kVersionAndEncodings = 0x3b031b01;
     u32 head[3] = {};
     if (!read(index_, head) || head[0] != kVersionAndEncodings) return {};
@@ -179,8 +159,8 @@ class Functions {
       return index_ + offset;
     };
     const u64 row = last_row(head[2], [&](u64 each) { return field(each, 0) <= address; });
-    const Span function = row < head[2] ? described_by(field(row, 1)) : Span{};
-    return function.contains(address) ? function : Span{};
+    const Range function = row < head[2] ? described_by(field(row, 1)) : Range{};
+    return function.contains(address) ? function : Range{};
   }
 
   int file_ = -1;
@@ -189,7 +169,7 @@ class Functions {
   u64 go_table_ = 0;  // its offset in the file
   u64 shift_ = 0;     // from an offset in the file to an address
   u64 index_ = 0;     // .eh_frame_hdr
-  Span entries_;      // .eh_frame
+  Range entries_;     // .eh_frame
 };
 
 }  // namespace privbox::monitor

@@ -13,7 +13,8 @@ namespace privbox::monitor {
 class NewCode {
  public:
   // The copy is executable for a moment before it moves, so it lies between two guards.
-  NewCode(u64 address, u64 size, int key) : address_(address), size_(size), key_(key), stubs_(key) {
+  NewCode(Regions& regions, u64 address, u64 size, int key)
+      : address_(address), size_(size), key_(key), stubs_(regions, key) {
     constexpr u64 kLargest = u64{1} << 30;
     guard_ = size <= kLargest ? reserve(size + 2 * kPage) : 0;
     if (guard_ == 0 || !tag(guard_ + kPage, size, kReadWrite, 0)) return;
@@ -51,7 +52,7 @@ class NewCode {
 
   // Puts it in place of what is at the address. Other threads see the old code or the new.
   i64 install() {
-    if (PRIVBOX_DOMAIN_PROTECTS(scan) && !clean()) return -EACCES;
+    if (!clean()) return -EACCES;
     if (!stubs_.seal() || !tag(copy_, size_, PROT_READ | PROT_EXEC, key_)) return -ENOMEM;
     const i64 moved =
         system_call(SYS_mremap, copy_, size_, size_, MREMAP_MAYMOVE | MREMAP_FIXED, address_);
@@ -114,8 +115,8 @@ class NewCode {
 
 // Changes a few bytes of the host's code, which `edit(copy, stubs)` gets.
 template <class Edit>
-bool patch(u64 address, u64 size, int key, Edit edit) {
-  NewCode pages(page_of(address), round_up(address + size, kPage) - page_of(address), key);
+bool patch(Regions& regions, u64 address, u64 size, int key, Edit edit) {
+  NewCode pages(regions, page_of(address), round_up(address + size, kPage) - page_of(address), key);
   return pages.read_in_place() == 0 && edit(pages.bytes() + address % kPage, pages.stubs()) &&
          pages.install() == 0;
 }
@@ -125,8 +126,8 @@ inline constexpr u8 kJumpOpcode = 0xe9;
 
 // Puts a branch to what `write(stub)` makes over the host's instruction at `site`.
 template <class Write>
-bool divert(u64 site, int key, Write write, u8 opcode = kJumpOpcode) {
-  return patch(site, 5, key, [&](u8* copy, Stubs& stubs) {
+bool divert(Regions& regions, u64 site, int key, Write write, u8 opcode = kJumpOpcode) {
+  return patch(regions, site, 5, key, [&](u8* copy, Stubs& stubs) {
     const u64 stub = stubs.add(site, write);
     copy[0] = opcode;
     store32(copy + 1, stub - (site + 5));
@@ -137,11 +138,11 @@ bool divert(u64 site, int key, Write write, u8 opcode = kJumpOpcode) {
 inline constexpr int kInPlace = -2;  // for a descriptor, where -1 gives zeros
 
 // As mmap does with PROT_EXEC, over memory that the caller has reserved. Returns 0, or -errno.
-inline i64 load_code(u64 address, u64 size, int key, int descriptor, u64 offset) {
-  NewCode code(address, size, key);
+inline i64 load_code(Regions& regions, u64 address, u64 size, int key, int descriptor, u64 offset) {
+  NewCode code(regions, address, size, key);
   i64 result = descriptor == kInPlace ? code.read_in_place() : code.read_file(descriptor, offset);
   if (result == 0) result = code.install();
-  if (result == -EACCES && code.refused_at() != 0 && the().policy != nullptr) {
+  if (result == -EACCES && code.refused_at() != 0 && anchor.confines) {
     say("denied code that could change protection keys, at offset ",
         Hex{offset + code.refused_at() - address}, ". No flag allows it.");
   }

@@ -20,11 +20,11 @@ void for_each_displacement(const Code& code, Announces announces, Visit visit) {
   }
 }
 
-inline bool is_referred_to(const Code& code, const Functions& functions, Span place) {
+inline bool is_referred_to(const Code& code, const Functions& functions, Range place) {
   constexpr u64 kLongestImmediate = 4;  // which may follow the displacement
   bool found = false;
   const auto check = [&](u64 site, u64 target) {
-    if (found || !Span{place.start - kLongestImmediate, place.end}.contains(target)) return;
+    if (found || !Range{place.start - kLongestImmediate, place.end}.contains(target)) return;
     // What cannot be decoded counts.
     Instruction instruction;
     found = !instruction.sweep(code, functions.around(site).start, site) ||
@@ -36,7 +36,7 @@ inline bool is_referred_to(const Code& code, const Functions& functions, Span pl
 }
 
 // For code without unwind tables: from the last place before `address` that is called.
-inline Span called_before(const Code& code, u64 address) {
+inline Range called_before(const Code& code, u64 address) {
   constexpr u64 kLongestFunction = u64{1} << 20;
   u64 start = 0;
   for_each_displacement(
@@ -44,11 +44,11 @@ inline Span called_before(const Code& code, u64 address) {
       [&](u64, u64 target) {
         if (address - target < kLongestFunction) start = std::max(start, target);
       });
-  return code.span.contains(start) ? Span{start, address + 1} : Span{};
+  return code.span.contains(start) ? Range{start, address + 1} : Range{};
 }
 
 // For a box's doors, which nothing calls directly: from the XSAVE that an XRSTOR undoes.
-inline Span saved_before(const Code& code, u64 address) {
+inline Range saved_before(const Code& code, u64 address) {
   constexpr u64 kReach = 128;
   const u64 at = address - code.span.start;
   const u8* restore = code.bytes + at;
@@ -74,14 +74,14 @@ inline u64 locate_instruction(const Code& code, const Functions& functions, u64 
     Instruction instruction;
     return instruction.sweep(code, known, address) ? instruction.span.start : 0;
   }
-  Span function = functions.around(address);
+  Range function = functions.around(address);
   const bool described = code.span.contains(function.start);
   if (!described && is_box_thunk(code, address)) return address;
   if (!described) function = saved_before(code, address);
   if (function.size() == 0) function = called_before(code, address);
   if (function.size() == 0) return 0;
   function.end = std::min(function.end, code.span.end);
-  Span last;  // of the instructions that start no later
+  Range last;  // of the instructions that start no later
   bool has_data = false;
   follow_flow(code, function, function.start, [&](const Instruction& instruction) {
     const u64 operand = instruction.relative_operand();

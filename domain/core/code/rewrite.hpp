@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT
 // Gets the bytes of WRPKRU and XRSTOR out of code and keeps its meaning. A mistake here can break
-// the program but opens nothing: code.hpp scans the result, and stubs.hpp each stub.
+// the program but opens nothing: install.hpp scans the result, and stubs.hpp each stub.
 #pragma once
 
 #include "locate.hpp"

@@ -77,7 +77,7 @@ class Stub {
 // Needs the lock.
 class Stubs {
  public:
-  explicit Stubs(int key) : key_(key) {}
+  Stubs(Regions& regions, int key) : regions_(regions), key_(key) {}
   Stubs(const Stubs&) = delete;
   ~Stubs() {
     if (page_ != 0) system_call(SYS_munmap, page_, kPage);
@@ -104,7 +104,7 @@ class Stubs {
   bool seal() {
     if (page_ == 0) return true;
     if (!tag(page_, kPage, PROT_READ | PROT_EXEC, key_)) return false;
-    regions::record({page_, page_ + kPage, key_, Region::fixed});
+    regions_.record({page_, page_ + kPage, key_, Region::fixed});
     page_ = 0;
     return true;
   }
@@ -119,6 +119,7 @@ class Stubs {
     return true;
   }
 
+  Regions& regions_;
   int key_;
   u64 page_ = 0;
   u64 used_ = 0;

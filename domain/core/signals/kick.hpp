@@ -2,7 +2,7 @@
 // Signals that the monitor sends within its process.
 #pragma once
 
-#include "../access.hpp"
+#include "numbers.hpp"
 
 namespace privbox::monitor {
 

@@ -1,12 +1,7 @@
 // SPDX-License-Identifier: MIT
-// A confined program's exec, and its settings.
+// A confined program's exec runs the launcher again.
 #pragma once
 
-#include <sys/prctl.h>
-
-#include <charconv>
-
-#include "../../core/signals/frames.hpp"
 #include "runnable.hpp"
 
 namespace privbox::monitor {
@@ -47,13 +42,13 @@ inline void write_state(Call& call, char (&state)[128]) {
     if (actions_of(&call.thread, call.domain())[number].handler == kIgnore)
       ignored |= static_cast<i64>(signal_bit(number) & kTraps);
   }
-  Writer(state) << the().policy->launcher[1] << ':' << log_descriptor(call.thread) << ','
-                << ignored;
+  Writer(state) << call.monitor.confinement.policy.launcher[1] << ':'
+                << log_descriptor(call.monitor.confinement, call.thread) << ',' << ignored;
 }
 
 // The kernel runs the launcher again, which starts the monitor and then maps the program.
 inline i64 exec_launcher(Call& call, const char* path, u64 arguments, u64 variables) {
-  const Policy& policy = *the().policy;
+  const Policy& policy = call.monitor.confinement.policy;
   const u64 count = policy.launcher.size();
   auto* list = reinterpret_cast<u64*>(call.make_room(8 * (count + 1)));
   if (list == nullptr) return -E2BIG;
@@ -74,34 +69,35 @@ inline i64 exec_launcher(Call& call, const char* path, u64 arguments, u64 variab
   }
   const i64 launcher = call.stage("/proc/self/exe", sizeof "/proc/self/exe");
   if (launcher < 0) return launcher;
-  system_call(SYS_fcntl, log_descriptor(call.thread), F_SETFD, 0);
-  return_parked_to_kernel(call.thread, call.domain());
+  system_call(SYS_fcntl, log_descriptor(call.monitor.confinement, call.thread), F_SETFD, 0);
+  return_parked_to_kernel(call.monitor.lock, call.thread, call.domain());
   static_cast<CallPacket&>(call) = {SYS_execve, {word(launcher), word(list), word(environment)}};
   return call.impersonate();
 }
 
 // The launcher opens the program by a path. Returns its length, or -errno.
-inline i64 path_for_execveat(int base, const char* path, int flags, char (&real)[kMaxPath]) {
+inline i64 path_for_execveat(Confinement& confinement, int base, const char* path, int flags,
+                             char (&real)[kMaxPath]) {
   if (*path == '\0' && (flags & AT_EMPTY_PATH) == 0) return -ENOENT;
-  const Temporary file(
-      *path != '\0' || base == AT_FDCWD
-          ? locate(base, *path != '\0' ? path : ".", (flags & AT_SYMLINK_NOFOLLOW) == 0)
-          : system_call(SYS_fcntl, base, F_DUPFD_CLOEXEC, 0));
+  const Temporary file(confinement.holds, *path != '\0' || base == AT_FDCWD
+                                              ? locate(base, *path != '\0' ? path : ".",
+                                                       (flags & AT_SYMLINK_NOFOLLOW) == 0)
+                                              : system_call(SYS_fcntl, base, F_DUPFD_CLOEXEC, 0));
   if (file.get() < 0) return file.get();
   struct stat status {};
   system_call(SYS_fstat, file.get(), &status);
   if (S_ISLNK(status.st_mode)) return -ELOOP;
   if (!S_ISREG(status.st_mode)) return -EACCES;
   if (status.st_nlink != 0) return real_path(file.get(), real);
-  report_once("running a file that has no name. No flag allows it.");
+  report_once(confinement, "running a file that has no name. No flag allows it.");
   return -EACCES;
 }
 
 // Such a path would lead nowhere by the time that the launcher opens it.
 inline bool is_closed_by_exec(std::string_view path) {
   if (!path.starts_with("/dev/fd/") && !path.starts_with("/proc/self/fd/")) return false;
-  int descriptor = -1;
-  std::from_chars(path.begin() + path.find("fd/") + 3, path.end(), descriptor);
+  path.remove_prefix(path.find("fd/") + 3);
+  const u64 descriptor = take_number(path, 10);
   return system_call(SYS_fcntl, descriptor, F_GETFD) == FD_CLOEXEC;
 }
 
@@ -112,16 +108,16 @@ inline i64 rule_exec(Call& call) {
   i64 result = 0;
   const char* path = freeze_path(call, first, result);
   if (path == nullptr) return result;
-  if (is_own_program(path) && flags == 0) path = the().policy->program;
+  if (is_own_program(path) && flags == 0) path = call.monitor.confinement.policy.program;
   char real[kMaxPath];
   const int base = first != 0 && *path != '/' ? call.integer(0) : AT_FDCWD;
   const bool needs_name = *path == '\0' || base != AT_FDCWD || is_closed_by_exec(path);
   if (first != 0 || needs_name) {
-    result = path_for_execveat(base, path, flags, real);
+    result = path_for_execveat(call.monitor.confinement, base, path, flags, real);
     if (result < 0) return result;
     if (needs_name) path = real;
   }
-  result = check_runnable(path);
+  result = check_runnable(call.monitor.confinement, path);
   return result != 0 ? result : exec_launcher(call, path, call[first + 1], call[first + 2]);
 }
 
@@ -131,55 +127,13 @@ inline i64 rule_confined_readlink(Call& call) {
   const char* path = freeze_path(call, index, result);
   if (path == nullptr || !is_own_program(path)) return call.impersonate();
   if (call.integer(index + 2) <= 0) return -EINVAL;
-  const char* program = the().policy->program;
+  const char* program = call.monitor.confinement.policy.program;
   const u64 size = std::min<u64>(std::strlen(program), call.integer(index + 2));
   const i64 staged = call.stage(program, size);
   return staged >= 0 && copy_out(call.thread, call.domain(), call[index + 1],
                                  pointer_to<void>(staged), size)
              ? static_cast<i64>(size)
              : -EFAULT;
-}
-
-inline i64 rule_prctl(Call& call) {
-  switch (call.integer(0)) {
-    case PR_GET_NAME:
-    case PR_GET_DUMPABLE:
-    case PR_GET_NO_NEW_PRIVS:
-    case PR_GET_TIMERSLACK:
-    case PR_CAPBSET_READ: return call.impersonate();
-    case PR_SET_NAME:
-    case PR_SET_PDEATHSIG:
-    case PR_GET_PDEATHSIG:
-    case PR_SET_KEEPCAPS:
-    case PR_GET_KEEPCAPS:
-    case PR_SET_NO_NEW_PRIVS:
-    case PR_SET_TIMERSLACK:
-    case PR_SET_CHILD_SUBREAPER:
-    case PR_GET_CHILD_SUBREAPER: return call.domain().program ? call.impersonate() : -EPERM;
-    // Servers ask for this after setuid, and complain if it fails. It has no effect.
-    case PR_SET_DUMPABLE: return call.domain().program ? 0 : -EPERM;
-    default: return -EPERM;
-  }
-}
-
-// It changes only threads that it could signal, and Landlock keeps those to confined ones.
-inline i64 rule_scheduling(Call& call) {
-  const bool has_kind = call.number == SYS_setpriority || call.number == SYS_ioprio_set;
-  const int one_thread = call.number == SYS_ioprio_set ? 1 : 0;
-  const int tid = call.integer(has_kind ? 1 : 0);
-  const bool is_group =
-      has_kind && (call.integer(0) == one_thread + 1 || call.integer(0) == one_thread + 2);
-  if (!is_group && (tid <= 0 || system_call(SYS_tkill, tid, 0) != -EPERM))
-    return call.impersonate();
-  report_once("changing how a process outside is scheduled. No flag allows it.");
-  return -EPERM;
-}
-
-// A change of identity resets the process to the system's setting for core dumps.
-inline i64 rule_credentials(Call& call) {
-  const i64 result = call.impersonate();
-  system_call(SYS_prctl, PR_SET_DUMPABLE, 0);
-  return result;
 }
 
 }  // namespace privbox::monitor

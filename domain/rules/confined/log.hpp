@@ -4,27 +4,12 @@
 
 #include <sys/select.h>
 
-#include <span>
-
 #include "../paths.hpp"
 
 namespace privbox::monitor {
 
-struct Policy {
-  static constexpr u64 kLogSlots = 4096;
-
-  // Real paths, each after a `w` or an `r`.
-  std::span<const char* const> roots;
-  // The arguments with which the launcher enters the monitor again, before the program's.
-  std::span<const char* const> launcher;
-  const char* program;
-  u64 clock_size;
-  // Hashes of what has been logged, shared by every process. To spoil them spoils only the log.
-  std::atomic<u64>* logged;
-};
-
-inline int& log_descriptor(Thread& thread) {
-  return thread.vfork_actions != nullptr ? thread.vfork_log : the().log_descriptor;
+inline int& log_descriptor(Confinement& confinement, Thread& thread) {
+  return thread.vfork_actions != nullptr ? thread.vfork_log : confinement.log_descriptor;
 }
 
 // Duplicates the log's descriptor to where few programs look: beyond select()'s reach, or else as
@@ -37,29 +22,29 @@ inline i64 duplicate_log(int descriptor) {
   return copy < 0 ? -EMFILE : copy;
 }
 
-inline bool is_allowed(const char* path, bool writes) {
-  return std::ranges::any_of(the().policy->roots, [&](const char* root) {
+inline bool is_allowed(Confinement& confinement, const char* path, bool writes) {
+  return std::ranges::any_of(confinement.policy.roots, [&](const char* root) {
     return (root[0] == 'w' || !writes) && is_beneath(path, root + 1);
   });
 }
 
-inline bool is_first_time(std::string_view what, u64 hash = 0) {
+inline bool is_first_time(Confinement& confinement, std::string_view what, u64 hash = 0) {
   for (const char letter : what) hash = (hash ^ static_cast<u8>(letter)) * 0x100000001b3 + 1;
   for (u64 probe = 0; probe < Policy::kLogSlots; ++probe) {
     u64 seen = 0;
-    std::atomic<u64>& slot = the().policy->logged[(hash + probe) % Policy::kLogSlots];
+    std::atomic<u64>& slot = confinement.policy.logged[(hash + probe) % Policy::kLogSlots];
     if (slot.compare_exchange_strong(seen, hash)) return true;
     if (seen == hash) return false;
   }
   return false;
 }
 
-inline void report_once(const char* denied) {
-  if (is_first_time(denied)) say("denied ", denied);
+inline void report_once(Confinement& confinement, const char* denied) {
+  if (is_first_time(confinement, denied)) say("denied ", denied);
 }
 
-inline void report_call(const char* name, i64 number) {
-  if (the().policy == nullptr || !is_first_time("call", number)) return;
+inline void report_call(Confinement& confinement, const char* name, i64 number) {
+  if (!anchor.confines || !is_first_time(confinement, "call", number)) return;
   if (name != nullptr) return say("denied the system call ", name, ". No flag allows it.");
   say("denied the unknown system call ", number, ". No flag allows it.");
 }
@@ -86,11 +71,12 @@ inline void quote(std::string_view text, char (&word)[kMaxPath / 2]) {
 }
 
 // `allowing` is the path that a flag would have to name.
-inline void report_path(const char* path, bool writes, std::string_view allowing) {
+inline void report_path(Confinement& confinement, const char* path, bool writes,
+                        std::string_view allowing) {
   const bool hopeless = is_beneath(path, "/proc") || allowing == "/";
   // Each process has a number of its own there.
   const char* name = is_beneath(path, "/proc") ? std::strrchr(path, '/') : path;
-  if (!is_first_time(name, writes ? 1 : 2)) return;
+  if (!is_first_time(confinement, name, writes ? 1 : 2)) return;
   char shown[kMaxPath / 2];
   char flag[kMaxPath / 2];
   quote(path, shown);

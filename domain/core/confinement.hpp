@@ -1,0 +1,69 @@
+// SPDX-License-Identifier: MIT
+// What the monitor keeps for `privbox confine`. In any other process it is empty.
+#pragma once
+
+#include <span>
+
+#include "thread.hpp"
+
+namespace privbox::monitor {
+
+struct Policy {
+  static constexpr u64 kLogSlots = 4096;
+
+  // Real paths, each after a `w` or an `r`.
+  std::span<const char* const> roots;
+  // The arguments with which the launcher enters the monitor again, before the program's.
+  std::span<const char* const> launcher;
+  const char* program;
+  u64 clock_size;
+  // Hashes of what has been logged, shared by every process. To spoil them spoils only the log.
+  std::atomic<u64>* logged;
+};
+
+// While the monitor relies on a descriptor, no thread of the program closes or replaces it. Zeros
+// are an empty one.
+class Holds {
+ public:
+  void hold(const Thread& thread, int descriptor) {
+    const Locked locked(lock_);
+    while (closing_ != 0) system_call(SYS_sched_yield);
+    held_[thread.index] = descriptor < 0 ? 0 : static_cast<u32>(descriptor) + 1;
+    used_ = std::max(used_, thread.index + 1);
+    ++holding_;
+  }
+
+  void release(const Thread& thread) {
+    held_[thread.index] = 0;
+    --holding_;
+  }
+
+  template <class Close>
+  i64 while_none_held(u32 first, u32 last, Close close) {
+    const auto is_among = [=](u32 entry) { return entry > first && entry - 1 <= last; };
+    for (;; system_call(SYS_sched_yield)) {
+      const Locked locked(lock_);
+      if (holding_ != 0 && std::any_of(held_, held_ + used_, is_among)) continue;
+      ++closing_;
+      break;
+    }
+    const i64 result = close();
+    --closing_;
+    return result;
+  }
+
+ private:
+  Lock lock_;
+  std::atomic<u32> closing_;
+  std::atomic<u32> holding_;
+  u32 used_;
+  std::atomic<u32> held_[kMaxThreads];  // by thread: the descriptor plus one
+};
+
+struct Confinement {
+  const Policy policy;
+  Holds& holds;
+  int log_descriptor;  // of the policy's log, kept for the next exec
+};
+
+}  // namespace privbox::monitor
