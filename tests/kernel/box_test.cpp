@@ -8,6 +8,7 @@
 #include <sys/prctl.h>
 #include <sys/time.h>
 
+#include <filesystem>
 #include <fstream>
 
 namespace harness {
@@ -38,12 +39,41 @@ int finish(pid_t child) {
   }
   close(ended.fd);
   int status = -1;
-  waitpid(child, &status, 0);
+  waitpid(child, &status, __WALL);
   return status;
 }
 
+void dismiss(pid_t child) {
+  kill(child, SIGKILL);
+  finish(child);
+}
+
+static bool is_own_child(const std::filesystem::path& process) {
+  const std::string mine = "PPid:\t" + std::to_string(getpid());
+  std::ifstream status(process / "status");
+  for (std::string line; std::getline(status, line);) {
+    if (line == mine) return true;
+  }
+  return false;
+}
+
+// A subreaper's children, once the one that it made has gone, are what that one left.
+static void expect_no_orphans() {
+  siginfo_t unused{};
+  while (waitid(P_ALL, 0, &unused, WEXITED | WNOHANG | WNOWAIT | __WALL) == 0) {
+    for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
+      if (!is_own_child(entry.path())) continue;
+      const pid_t orphan = std::stoi(entry.path().filename());
+      ADD_FAILURE() << "the test left process " << orphan << " behind";
+      dismiss(orphan);
+    }
+  }
+}
+
 void test_in_child(void (*body)()) {
+  ASSERT_EQ(prctl(PR_SET_CHILD_SUBREAPER, 1), 0);
   const int status = in_child(body);
+  expect_no_orphans();
   if (status == W_EXITCODE(skipped, 0)) GTEST_SKIP();
   EXPECT_EQ(status, 0);
 }

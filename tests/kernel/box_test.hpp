@@ -22,6 +22,9 @@ pid_t spawn(const std::function<void()>& body);
 // The child's wait status. Kills it after ten minutes.
 int finish(pid_t child);
 inline int in_child(const std::function<void()>& body) { return finish(spawn(body)); }
+// For a child that never ends. It would outlive its parent once it has changed its user.
+void dismiss(pid_t child);
+// Fails too if the body leaves a process behind.
 void test_in_child(void (*body)());
 
 #define BOX_TEST(suite, name)                                 \

@@ -118,6 +118,8 @@ BOX_TEST(Permission, DoesNotSpreadToTheUsersOtherProcesses) {
     EXPECT_NE(read_file("/proc/" + std::to_string(granted) + "/privbox"), "");
   };
   EXPECT_EQ(in_child(same_user), 0);
+  dismiss(granted);
+  dismiss(ordinary);
 }
 
 void become_member() {
@@ -143,6 +145,7 @@ BOX_TEST(Permission, DoesNotSpreadFromAMemberOfTheGroupWithNoBoxYet) {
   };
   EXPECT_EQ(attach_as(become_nobody, -1), 0);
   EXPECT_EQ(attach_as(become_member, 0), 0);
+  dismiss(member);
 }
 
 BOX_TEST(Permission, DoesNotSpreadToATracerThatCameBeforeIt) {
@@ -205,6 +208,7 @@ BOX_TEST(Permission, DoesNotSpreadFromATaskThatHasExited) {
   EXPECT_EQ(error(), ESRCH);
   become_nobody();
   EXPECT_EQ(error(), EPERM);
+  EXPECT_EQ(finish(server), 0);
 }
 
 BOX_TEST(Create, IsLoggedOnce) {
