@@ -15,6 +15,10 @@ function(privbox_add_vault name)
   elseif(NOT vault_HEAP_MIB MATCHES "^[0-9]+$")
     message(FATAL_ERROR "privbox_add_vault: HEAP_MIB takes a number, not '${vault_HEAP_MIB}'.")
   endif()
+  get_target_property(missing privbox::vault_translator PRIVBOX_MISSING)
+  if(missing)
+    message(FATAL_ERROR "privbox_add_vault: ${missing}")
+  endif()
   set(stem ${CMAKE_CURRENT_BINARY_DIR}/${name}.vault)
 
   # An ordinary static program, linked for its place in the window. It is never run as it is.

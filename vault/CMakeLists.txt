@@ -25,6 +25,17 @@ add_executable(privbox_vault_translator translator/main.cpp translator/data.cpp
 target_compile_features(privbox_vault_translator PRIVATE cxx_std_20)
 target_compile_options(privbox_vault_translator PRIVATE -O1)
 target_link_libraries(privbox_vault_translator PRIVATE privbox::Zydis)
+# Only a project that adds a vault needs these, so privbox_add_vault is what complains.
+find_path(PRIVBOX_dw_INCLUDE elfutils/libdw.h)
+find_library(PRIVBOX_dw_LIBRARY dw)
+find_library(PRIVBOX_elf_LIBRARY elf)
+if(PRIVBOX_dw_INCLUDE AND PRIVBOX_dw_LIBRARY AND PRIVBOX_elf_LIBRARY)
+  target_include_directories(privbox_vault_translator SYSTEM PRIVATE ${PRIVBOX_dw_INCLUDE})
+  target_link_libraries(privbox_vault_translator PRIVATE ${PRIVBOX_dw_LIBRARY} ${PRIVBOX_elf_LIBRARY})
+else()
+  set_target_properties(privbox_vault_translator PROPERTIES
+    PRIVBOX_MISSING "A vault needs libdw and libelf. On Debian: apt-get install libdw-dev")
+endif()
 set_target_properties(privbox_vault_translator PROPERTIES OUTPUT_NAME privbox-vault-translator)
 
 add_library(privbox::vault ALIAS privbox_vault)

@@ -1,27 +1,38 @@
 // SPDX-License-Identifier: MIT
 #include "elf_file.hpp"
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <charconv>
-#include <fstream>
-#include <iterator>
 
 namespace privbox::vault {
 namespace {
 
 template <class T>
-std::vector<T> read_all(Bytes bytes) {
-  std::vector<T> items;
-  for (std::size_t at = 0; at < bytes.size(); at += sizeof(T)) {
-    items.push_back(read_as<T>(bytes, at));
+T* checked(T* result) {
+  if (result == nullptr) {
+    throw std::runtime_error(std::string("the linked program is truncated or damaged: ") +
+                             elf_errmsg(-1));
   }
-  return items;
+  return result;
 }
 
-std::string read_name(Bytes names, std::size_t at) {
-  const Bytes rest = names.subspan(std::min(at, names.size()));
-  return {rest.begin(), std::ranges::find(rest, 0)};
+template <class T>
+std::span<const T> items(const Elf_Data* data) {
+  return {static_cast<const T*>(checked(data)->d_buf), data->d_size / sizeof(T)};
+}
+
+Elf* read_whole(const std::string& path) {
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor < 0) throw std::runtime_error("cannot read " + path + ": " + std::strerror(errno));
+  elf_version(EV_CURRENT);
+  Elf* elf = elf_begin(descriptor, ELF_C_READ_MMAP, nullptr);
+  elf_cntl(elf, ELF_C_FDREAD);
+  close(descriptor);
+  return elf;
 }
 
 }  // namespace
@@ -32,51 +43,48 @@ std::string hex(std::uint64_t value) {
          std::string(digits.data(), std::to_chars(digits.begin(), digits.end(), value, 16).ptr);
 }
 
-ElfFile::ElfFile(const std::string& path) {
-  std::ifstream stream(path, std::ios::binary);
-  if (!stream) throw std::runtime_error("cannot read " + path + ": " + std::strerror(errno));
-  file_.assign(std::istreambuf_iterator<char>(stream), {});
-  const auto header = read_as<Elf64_Ehdr>(file_);
-  if (std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0 || header.e_machine != EM_X86_64 ||
-      header.e_ident[EI_CLASS] != ELFCLASS64 || header.e_type != ET_EXEC) {
+ElfFile::ElfFile(const std::string& path) : elf_(read_whole(path), elf_end) {
+  const Elf64_Ehdr* header = elf64_getehdr(elf_.get());
+  if (header == nullptr || header->e_machine != EM_X86_64 || header->e_type != ET_EXEC) {
     throw std::runtime_error(path +
                              " is not a static x86-64 program. privbox_add_vault links one.");
   }
-  segments_ = read_all<Elf64_Phdr>(slice(header.e_phoff, header.e_phnum * sizeof(Elf64_Phdr)));
-  const auto headers =
-      read_all<Elf64_Shdr>(slice(header.e_shoff, header.e_shnum * sizeof(Elf64_Shdr)));
-  const auto body = [&](const Elf64_Shdr& of) { return slice(of.sh_offset, of.sh_size); };
-  const auto name = [&](const Elf64_Shdr& of) {
-    return read_name(body(headers.at(header.e_shstrndx)), of.sh_name);
-  };
-  for (const Elf64_Shdr& section : headers) {
-    if (section.sh_type == SHT_DYNAMIC) {
-      throw std::runtime_error("it links a shared library. Name the library's .a file instead.");
-    }
-    if ((section.sh_flags & SHF_ALLOC) != 0 && section.sh_type != SHT_NOBITS) {
-      sections_.push_back(
-          {name(section), section.sh_addr, body(section), (section.sh_flags & SHF_EXECINSTR) != 0});
-    } else if (section.sh_type == SHT_SYMTAB) {
-      read_symbols(body(section), body(headers.at(section.sh_link)));
-    } else if (section.sh_type == SHT_RELA) {
-      const Elf64_Shdr& target = headers.at(section.sh_info);
-      if ((target.sh_flags & SHF_ALLOC) == 0 || name(target) == ".eh_frame") continue;
-      for (const auto& entry : read_all<Elf64_Rela>(body(section))) {
-        relocations_.push_back({entry.r_offset,
-                                static_cast<std::uint32_t>(ELF64_R_TYPE(entry.r_info)),
-                                (target.sh_flags & SHF_EXECINSTR) != 0});
-      }
-    }
+  segments_ = {checked(elf64_getphdr(elf_.get())), header->e_phnum};
+  for (Elf_Scn* section = nullptr; (section = elf_nextscn(elf_.get(), section)) != nullptr;) {
+    read_section(section);
   }
+  if (sections_.empty()) throw std::runtime_error("the linked program is truncated or damaged");
   if (relocations_.empty() || functions_.empty()) {
     throw std::runtime_error(path + " has no symbols or relocations. Link it without -s.");
   }
 }
 
-void ElfFile::read_symbols(Bytes table, Bytes names) {
-  for (const auto& entry : read_all<Elf64_Sym>(table)) {
+void ElfFile::read_section(Elf_Scn* section) {
+  const Elf64_Shdr& header = *checked(elf64_getshdr(section));
+  if (header.sh_type == SHT_DYNAMIC) {
+    throw std::runtime_error("it links a shared library. Name the library's .a file instead.");
+  }
+  if ((header.sh_flags & SHF_ALLOC) != 0 && header.sh_type != SHT_NOBITS) {
+    sections_.push_back({name_of(header), header.sh_addr,
+                         items<std::uint8_t>(elf_rawdata(section, nullptr)),
+                         (header.sh_flags & SHF_EXECINSTR) != 0});
+  } else if (header.sh_type == SHT_SYMTAB) {
+    read_symbols(items<Elf64_Sym>(elf_getdata(section, nullptr)), header.sh_link);
+  } else if (header.sh_type == SHT_RELA) {
+    const Elf64_Shdr& target = *checked(elf64_getshdr(elf_getscn(elf_.get(), header.sh_info)));
+    if ((target.sh_flags & SHF_ALLOC) == 0 || name_of(target) == ".eh_frame") return;
+    for (const Elf64_Rela& entry : items<Elf64_Rela>(elf_getdata(section, nullptr))) {
+      relocations_.push_back({entry.r_offset,
+                              static_cast<std::uint32_t>(ELF64_R_TYPE(entry.r_info)),
+                              (target.sh_flags & SHF_EXECINSTR) != 0});
+    }
+  }
+}
+
+void ElfFile::read_symbols(std::span<const Elf64_Sym> table, std::size_t names) {
+  for (const Elf64_Sym& entry : table) {
     if (entry.st_shndx == SHN_UNDEF) continue;
-    const std::string name = read_name(names, entry.st_name);
+    const std::string name = checked(elf_strptr(elf_.get(), names, entry.st_name));
     const unsigned type = ELF64_ST_TYPE(entry.st_info);
     if (type == STT_FUNC || type == STT_GNU_IFUNC) {
       functions_[entry.st_value] = {name, entry.st_value, entry.st_size};
@@ -85,15 +93,17 @@ void ElfFile::read_symbols(Bytes table, Bytes names) {
   }
 }
 
-Bytes ElfFile::slice(std::uint64_t offset, std::uint64_t size) const {
-  if (offset > file_.size() || file_.size() - offset < size) {
-    throw std::runtime_error("the linked program is truncated or damaged");
-  }
-  return Bytes(file_).subspan(offset, size);
+std::string ElfFile::name_of(const Elf64_Shdr& section) const {
+  std::size_t names = 0;
+  elf_getshdrstrndx(elf_.get(), &names);
+  return checked(elf_strptr(elf_.get(), names, section.sh_name));
 }
 
+const unsigned char* ElfFile::identification() const { return elf64_getehdr(elf_.get())->e_ident; }
+
 Bytes ElfFile::contents(const Elf64_Phdr& segment) const {
-  return slice(segment.p_offset, segment.p_filesz);
+  return items<std::uint8_t>(elf_getdata_rawchunk(
+      elf_.get(), static_cast<std::int64_t>(segment.p_offset), segment.p_filesz, ELF_T_BYTE));
 }
 
 const Section* ElfFile::find_section(std::string_view name) const {

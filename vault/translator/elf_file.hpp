@@ -2,11 +2,12 @@
 // Reads the statically linked program that a vault is made from.
 #pragma once
 
-#include <elf.h>
+#include <libelf.h>
 
 #include <cstdint>
 #include <cstring>
 #include <map>
+#include <memory>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -51,7 +52,8 @@ class ElfFile {
  public:
   explicit ElfFile(const std::string& path);
 
-  const std::vector<Elf64_Phdr>& segments() const { return segments_; }
+  const unsigned char* identification() const;
+  std::span<const Elf64_Phdr> segments() const { return segments_; }
   const std::vector<Relocation>& relocations() const { return relocations_; }
   const std::map<Address, Symbol>& functions() const { return functions_; }
 
@@ -66,12 +68,13 @@ class ElfFile {
   std::string describe(Address address) const;
 
  private:
-  Bytes slice(std::uint64_t offset, std::uint64_t size) const;
   const Section* section_at(Address address) const;
-  void read_symbols(Bytes table, Bytes names);
+  std::string name_of(const Elf64_Shdr& section) const;
+  void read_section(Elf_Scn* section);
+  void read_symbols(std::span<const Elf64_Sym> table, std::size_t names);
 
-  std::vector<std::uint8_t> file_;
-  std::vector<Elf64_Phdr> segments_;
+  std::unique_ptr<Elf, decltype(&elf_end)> elf_;
+  std::span<const Elf64_Phdr> segments_;
   std::vector<Section> sections_;
   std::vector<Relocation> relocations_;
   std::map<Address, Symbol> functions_;
