@@ -38,6 +38,7 @@
 #define PRIVBOX_VAULT_TIME		3	/* (): nanoseconds since 1970 */
 #define PRIVBOX_VAULT_CPUID		4	/* (leaf, subleaf, __u32 to[4]) */
 #define PRIVBOX_VAULT_YIELD		5	/* () */
+#define PRIVBOX_VAULT_SEAL		6	/* (): every later read fails with EPERM */
 
 /* A read, or a request for random bytes, is cut to this size. */
 #define PRIVBOX_VAULT_MAX_TRANSFER	0x10000

@@ -1,5 +1,6 @@
 # SPDX-License-Identifier: GPL-2.0
-obj-y := control.o entry.o gate.o load.o memory.o predictors.o run.o thread.o verifier/verify.o
+obj-y := base.o control.o entry.o gate.o load.o memory.o permission.o predictors.o proc.o
+obj-y += reason.o run.o thread.o verifier/verify.o
 obj-$(CONFIG_PRIVBOX_VAULT) += vault/ verifier/vault_verify.o
 obj-$(CONFIG_PRIVBOX_DELEGATE) += domain/
 

@@ -2,6 +2,19 @@
 /*
  * A box is verified code that a thread runs in ring 0 while the rest of the
  * kernel believes that the thread is in user mode, in the box's twin.
+ *
+ * A file uses only those in the rows below its own:
+ *
+ *	control.c proc.c
+ *	run.c
+ *	load.c thread.c
+ *	memory.c
+ *	entry.S
+ *	gate.c
+ *	permission.c predictors.c
+ *	base.c reason.c
+ *
+ * The vault uses the last two rows, and only proc.c uses the vault.
  */
 #ifndef _X86_PRIVBOX_BOX_H
 #define _X86_PRIVBOX_BOX_H
@@ -46,6 +59,13 @@ struct privbox {
 	struct mutex threads_lock;	/* for the two below */
 	struct list_head threads;
 	struct privbox_counts of_dead_threads;
+};
+
+/* An image that has been added to a box. */
+struct privbox_loaded {
+	struct list_head node;
+	void *code;
+	u8 labels[];
 };
 
 /* What a gate call leaves on the box's stack. */
@@ -116,20 +136,29 @@ static __always_inline void privbox_erase_stack(void)
 #endif
 }
 
-/* control.c */
+/* base.c */
+extern unsigned long privbox_base;
+
+/* reason.c */
 __printf(3, 4) int privbox_fail(struct privbox_reason *reason, int error, const char *format, ...);
+int privbox_refuse(struct privbox_verdict verdict, u32 *offset, struct privbox_reason *reason);
+int privbox_report(char __user *to, struct privbox_reason *reason, int error);
+
+/* permission.c */
+int privbox_check_policy(struct privbox_reason *reason);
 int privbox_check_exposure(struct privbox_reason *reason);
+int privbox_check_grant(struct privbox_reason *reason);
+void privbox_keep_grant(void);
 
 /* memory.c */
-extern unsigned long privbox_base;
 struct privbox *privbox_alloc(struct mm_struct *mm, unsigned long twin);
 int privbox_map(struct mm_struct *mm, u32 offset, const void *memory, u32 size, pgprot_t prot);
+void privbox_free_image(struct privbox_loaded *loaded);
 
 /* load.c */
 int privbox_load(struct privbox *box, struct privbox_load_args *args,
 		 struct privbox_reason *reason);
 enum privbox_label privbox_label(struct privbox *box, unsigned long offset);
-void privbox_free_images(struct privbox *box);
 
 /* predictors.c */
 int privbox_part_predictors(int ring, struct privbox_reason *reason);
@@ -151,6 +180,15 @@ bool privbox_full_call(struct pt_regs *regs, struct privbox_gate_frame *frame);
 
 /* entry.S */
 extern const char privbox_doors[], privbox_door_returned[];
+
+/* vault/thread.c, for proc.c */
+struct vault_counts {
+	bool exists, wiped, sealed;
+	u64 calls;
+	u64 bytes;			/* of writable memory */
+};
+
+struct vault_counts vault_count(struct mm_struct *mm, struct task_struct *only);
 #endif /* __ASSEMBLY__ */
 
 #endif /* _X86_PRIVBOX_BOX_H */

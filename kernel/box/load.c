@@ -11,12 +11,6 @@
 
 #define LOAD_GFP (GFP_KERNEL_ACCOUNT | __GFP_NOWARN)
 
-struct loaded_image {
-	struct list_head node;
-	void *code;
-	u8 labels[];
-};
-
 /* Takes no lock, and any offset. */
 enum privbox_label privbox_label(struct privbox *box, unsigned long offset)
 {
@@ -37,41 +31,9 @@ static int interrupted(void *box)
 	return fatal_signal_pending(current);
 }
 
-static int refuse(struct privbox_verdict verdict, struct privbox_load_args *args,
-		  struct privbox_reason *reason)
-{
-	static const int errors[] = {
-		[PRIVBOX_MALFORMED] = -EINVAL,
-		[PRIVBOX_TOO_BIG] = -E2BIG,
-		[PRIVBOX_REJECTED] = -ENOEXEC,
-		[PRIVBOX_INTERRUPTED] = -EINTR,
-	};
-
-	args->offset = verdict.offset;
-	return privbox_fail(reason, errors[verdict.outcome], "%s%s%s", verdict.subject,
-			    *verdict.subject ? " " : "", verdict.reason);
-}
-
-static void free_image(struct loaded_image *loaded)
-{
-	vfree(loaded->code);
-	kvfree(loaded);
-}
-
-void privbox_free_images(struct privbox *box)
-{
-	struct loaded_image *loaded, *next;
-
-	list_for_each_entry_safe(loaded, next, &box->images, node) {
-		free_image(loaded);
-		cond_resched();
-	}
-	xa_destroy(&box->labels);
-}
-
 /* All that can fail once an image is verified. Nothing can reach the code yet. */
 static int install(struct privbox *box, const struct privbox_image *image,
-		   struct loaded_image *loaded)
+		   struct privbox_loaded *loaded)
 {
 	u32 at;
 
@@ -123,7 +85,7 @@ static int verify_and_add(struct privbox *box, const struct privbox_image *image
 		.interrupted = interrupted,
 	};
 	struct privbox_verdict verdict;
-	struct loaded_image *loaded;
+	struct privbox_loaded *loaded;
 	int error;
 
 	loaded = kvzalloc(struct_size(loaded, labels, PRIVBOX_LABEL_BYTES(image->code_size)),
@@ -133,17 +95,17 @@ static int verify_and_add(struct privbox *box, const struct privbox_image *image
 
 	verdict = privbox_verify(image, args->size, &host, loaded->labels);
 	if (verdict.outcome != PRIVBOX_ACCEPTED)
-		error = refuse(verdict, args, reason);
+		error = privbox_refuse(verdict, &args->offset, reason);
 	else
 		error = image->code_size ? install(box, image, loaded) : 0;
 	if (error) {
-		free_image(loaded);
+		privbox_free_image(loaded);
 		return error;
 	}
 	if (image->code_size)
 		list_add(&loaded->node, &box->images);
 	else
-		free_image(loaded);
+		privbox_free_image(loaded);
 	/* For the OOM killer's score. */
 	add_mm_counter(current->mm, MM_ANONPAGES, image->code_size / PAGE_SIZE);
 	publish(box, image);
@@ -162,7 +124,7 @@ static int copy_and_add(struct privbox *box, struct privbox_load_args *args,
 		return -EFAULT;
 	verdict = privbox_check_header(&header, args->size, box->end);
 	if (verdict.outcome != PRIVBOX_ACCEPTED)
-		return refuse(verdict, args, reason);
+		return privbox_refuse(verdict, &args->offset, reason);
 
 	image = kvmalloc(args->size, LOAD_GFP);
 	if (!image)

@@ -9,22 +9,10 @@
 
 #include "box.h"
 
-/* The last slot of the hole that only Xen PV uses. */
-#define PRIVBOX_PGD_ENTRY	(LDT_PGD_ENTRY - 1)
-#define TABLE_SIZE		(PRIVBOX_PRIVATE - PRIVBOX_TABLE)
+#define TABLE_SIZE (PRIVBOX_PRIVATE - PRIVBOX_TABLE)
 
 static_assert(PRIVBOX_PAGE == PAGE_SIZE);
 static_assert(PRIVBOX_SLOTS * sizeof(u64) <= TABLE_SIZE);
-
-/* Public knowledge, and unrelated to the kernel's address. No code is there at boot. */
-unsigned long privbox_base __ro_after_init = PRIVBOX_PGD_ENTRY << P4D_SHIFT;
-
-static int __init privbox_choose_base(void)
-{
-	privbox_base = PRIVBOX_PGD_ENTRY << PGDIR_SHIFT;
-	return 0;
-}
-arch_initcall(privbox_choose_base);
 
 static unsigned long pfn_of(const void *memory)
 {
@@ -56,6 +44,23 @@ int privbox_map(struct mm_struct *mm, u32 offset, const void *memory, u32 size, 
 	return 0;
 }
 
+void privbox_free_image(struct privbox_loaded *loaded)
+{
+	vfree(loaded->code);
+	kvfree(loaded);
+}
+
+static void free_images(struct privbox *box)
+{
+	struct privbox_loaded *loaded, *next;
+
+	list_for_each_entry_safe(loaded, next, &box->images, node) {
+		privbox_free_image(loaded);
+		cond_resched();
+	}
+	xa_destroy(&box->labels);
+}
+
 static void free_box(struct mm_struct *mm, struct privbox *box)
 {
 	struct mmu_gather tlb;
@@ -66,7 +71,7 @@ static void free_box(struct mm_struct *mm, struct privbox *box)
 		       privbox_base, privbox_base + PGDIR_SIZE);
 	tlb_finish_mmu(&tlb);
 
-	privbox_free_images(box);
+	free_images(box);
 	add_mm_counter(mm, MM_ANONPAGES, -(long)((box->end - PRIVBOX_CODE) / PAGE_SIZE));
 	vfree(box->table);
 	kfree(box);

@@ -1,10 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* The threads of a box: their pages and their counters. */
 #include <linux/gfp.h>
-#include <linux/privbox.h>
-#include <linux/ptrace.h>
-#include <linux/sched/mm.h>
-#include <linux/seq_file.h>
 
 #include <asm/privbox.h>
 
@@ -65,37 +61,4 @@ struct privbox_counts privbox_count(struct privbox *box, struct task_struct *onl
 	}
 	sum.code_bytes = READ_ONCE(box->end) - PRIVBOX_CODE;
 	return sum;
-}
-
-/* Counts of system calls tell as much as /proc/PID/io, and need the same right. */
-static int show_counts(struct seq_file *m, struct task_struct *task, struct task_struct *only)
-{
-	struct mm_struct *mm = mm_access(task, PTRACE_MODE_READ_FSCREDS);
-	struct privbox_counts counts = {};
-	bool apart = false;
-
-	if (IS_ERR(mm) && PTR_ERR(mm) != -ESRCH)
-		return PTR_ERR(mm);
-	if (!IS_ERR_OR_NULL(mm)) {
-		if (privbox_of(mm))
-			counts = privbox_count(privbox_of(mm), only);
-		apart = READ_ONCE(mm->context.privbox_apart);
-		mmput(mm);
-	}
-	seq_printf(m, "gate_calls: %llu\ninvokes: %llu\nside_exits: %llu\ncode_bytes: %llu\n",
-		   counts.gate_calls, counts.invokes, counts.side_exits, counts.code_bytes);
-	seq_printf(m, "predictors_apart: %d\n", apart);
-	return 0;
-}
-
-int proc_tgid_privbox(struct seq_file *m, struct pid_namespace *ns,
-		      struct pid *pid, struct task_struct *task)
-{
-	return show_counts(m, task, NULL);
-}
-
-int proc_tid_privbox(struct seq_file *m, struct pid_namespace *ns,
-		     struct pid *pid, struct task_struct *task)
-{
-	return show_counts(m, task, task);
 }

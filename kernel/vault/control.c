@@ -134,14 +134,7 @@ static noinline long prctl_create(struct privbox_vault_create_args __user *user)
 	error = create(&args, &reason);
 	if (!error)
 		return 0;
-	if (error == -ENOMEM)
-		privbox_fail(&reason, error, "out of memory");
-	else if (error == -EFAULT)
-		privbox_fail(&reason, error, "the image cannot be read");
-	if (put_user(args.offset, &user->offset) ||
-	    copy_to_user(user->reason, reason.text, sizeof(reason.text)))
-		return -EFAULT;
-	return error;
+	return put_user(args.offset, &user->offset) ?: privbox_report(user->reason, &reason, error);
 }
 
 static long prctl_status(struct privbox_vault_status __user *user)

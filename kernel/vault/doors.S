@@ -145,6 +145,7 @@ LABEL(retry)
 	jae	.Lno_such_call
 	sbbl	%r11d, %r11d			/* as array_index_nospec() */
 	andl	%eax, %r11d
+	incq	FRAME_calls(%rsp)
 	fninit
 	ldmxcsr	FACT(clean_mxcsr)
 	movq	FACT(window), %r10

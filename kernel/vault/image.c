@@ -17,17 +17,9 @@ static int interrupted(void)
 static int judge(struct privbox_verdict verdict, struct privbox_vault_create_args *args,
 		 struct privbox_reason *reason)
 {
-	static const int errors[] = {
-		[PRIVBOX_MALFORMED] = -EINVAL,
-		[PRIVBOX_TOO_BIG] = -E2BIG,
-		[PRIVBOX_REJECTED] = -ENOEXEC,
-		[PRIVBOX_INTERRUPTED] = -EINTR,
-	};
-
 	if (verdict.outcome == PRIVBOX_ACCEPTED)
 		return 0;
-	args->offset = verdict.offset;
-	return privbox_fail(reason, errors[verdict.outcome], "%s", verdict.reason);
+	return privbox_refuse(verdict, &args->offset, reason);
 }
 
 static int verify(const struct privbox_vault_image *copy, struct privbox_vault_create_args *args,
@@ -38,14 +30,6 @@ static int verify(const struct privbox_vault_image *copy, struct privbox_vault_c
 	if (!starts)
 		return -ENOMEM;
 	return judge(privbox_vault_verify(copy, args->size, starts, interrupted), args, reason);
-}
-
-void vault_put_image(struct vault_image *image)
-{
-	if (!refcount_dec_and_test(&image->users))
-		return;
-	vfree(image->memory);
-	kfree(image);
 }
 
 /* Slot N is word N + 1 below the window. */

@@ -30,5 +30,6 @@
 #define FRAME_room_stack	0x78
 #define FRAME_room		0x7c
 #define FRAME_busy		0x80
+#define FRAME_calls		0x88
 
 #endif /* _X86_PRIVBOX_VAULT_LAYOUT_H */

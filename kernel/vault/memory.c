@@ -24,7 +24,7 @@ static_assert(offsetof(struct vault_facts, clean_fpu.i387.mxcsr) == FACTS_clean_
 static_assert(PRIVBOX_VAULT_PAGE == PAGE_SIZE);
 
 /* -1 from the start of a hibernation to its end. */
-static atomic_t vault_count;
+static atomic_t live_vaults;
 
 /* Only where nothing was, so there is no TLB entry to flush. */
 static int map_page(struct vault *vault, long offset, unsigned long pfn, pgprot_t prot)
@@ -172,6 +172,7 @@ int vault_copy_memory(struct vault *child, struct vault *parent)
 	guard(mutex)(&parent->lock);
 	child->facts->public.generation = parent->facts->public.generation + 1;
 	child->facts->wiped = parent->facts->wiped;
+	child->sealed = parent->sealed;
 	child->fault_vector = parent->fault_vector;
 	child->fault_offset = parent->fault_offset;
 	child->fault_error = parent->fault_error;
@@ -223,6 +224,31 @@ bool vault_wipe(struct vault *vault, u32 vector, u32 offset, u32 error)
 	return true;
 }
 
+void vault_put_image(struct vault_image *image)
+{
+	if (!refcount_dec_and_test(&image->users))
+		return;
+	vfree(image->memory);
+	kfree(image);
+}
+
+void vault_free_room(struct vault_thread *thread)
+{
+	free_page((unsigned long)thread->frame & PAGE_MASK);
+	kfree_sensitive(thread);
+}
+
+/* Once nothing maps the frames. */
+static void free_rooms(struct vault *vault)
+{
+	struct vault_thread *thread;
+	unsigned long room;
+
+	xa_for_each(&vault->rooms, room, thread)
+		vault_free_room(thread);
+	xa_destroy(&vault->rooms);
+}
+
 /* For a vault that was never published, or whose mm has no threads left. */
 void vault_free(struct vault *vault)
 {
@@ -235,11 +261,11 @@ void vault_free(struct vault *vault)
 	tlb_finish_mmu(&tlb);
 
 	free_writable_pages(vault);
-	vault_free_rooms(vault);
+	free_rooms(vault);
 	free_page((unsigned long)vault->facts);
 	vault_put_image(vault->image);
 	kfree(vault);
-	atomic_dec(&vault_count);
+	atomic_dec(&live_vaults);
 }
 
 static void state_facts(struct vault_facts *facts, const struct vault_image *image)
@@ -265,7 +291,7 @@ struct vault *vault_alloc(struct mm_struct *mm, struct vault_image *image)
 
 	if (!vault)
 		return ERR_PTR(-ENOMEM);
-	if (!atomic_inc_unless_negative(&vault_count)) {
+	if (!atomic_inc_unless_negative(&live_vaults)) {
 		kfree(vault);
 		return ERR_PTR(-EBUSY);
 	}
@@ -306,8 +332,8 @@ void vault_exit_mm(struct mm_struct *mm)
 static int vault_refuse_hibernation(struct notifier_block *block, unsigned long event, void *unused)
 {
 	if (event == PM_POST_HIBERNATION)
-		atomic_cmpxchg(&vault_count, -1, 0);
-	if (event != PM_HIBERNATION_PREPARE || atomic_cmpxchg(&vault_count, 0, -1) <= 0)
+		atomic_cmpxchg(&live_vaults, -1, 0);
+	if (event != PM_HIBERNATION_PREPARE || atomic_cmpxchg(&live_vaults, 0, -1) <= 0)
 		return NOTIFY_DONE;
 	pr_notice("privbox: cannot hibernate while a process has a vault\n");
 	return notifier_from_errno(-EBUSY);

@@ -79,11 +79,20 @@ static long identify_cpu(struct vault *vault, u32 leaf, u32 subleaf, u32 to)
 	return vault_store(vault, to, answer, sizeof(answer));
 }
 
+static long seal(struct vault *vault)
+{
+	guard(mutex)(&vault->lock);
+	WRITE_ONCE(vault->sealed, true);
+	return 0;
+}
+
 /* @regs are the vault's, at its jump to PRIVBOX_VAULT_SERVICE. */
 long vault_serve(struct vault *vault, const struct pt_regs *regs)
 {
 	switch (regs->di) {
 	case PRIVBOX_VAULT_READ:
+		if (READ_ONCE(vault->sealed))
+			return -EPERM;
 		return transfer(vault, regs->dx, regs->cx, regs, fill_from_descriptor);
 	case PRIVBOX_VAULT_RANDOM:
 		return transfer(vault, regs->si, regs->dx, regs, fill_at_random);
@@ -95,6 +104,8 @@ long vault_serve(struct vault *vault, const struct pt_regs *regs)
 		/* A sleep lets the holder of a lock run, whatever its priority. */
 		usleep_range(10, 50);
 		return 0;
+	case PRIVBOX_VAULT_SEAL:
+		return seal(vault);
 	default:
 		return -ENOSYS;
 	}

@@ -16,6 +16,7 @@ ASSERT_FRAME(room_fs);
 ASSERT_FRAME(room_stack);
 ASSERT_FRAME(room);
 ASSERT_FRAME(busy);
+ASSERT_FRAME(calls);
 ASSERT_FRAME(mxcsr);
 ASSERT_FRAME(x87_control);
 ASSERT_FRAME(gs);
@@ -53,23 +54,6 @@ static size_t thread_size(void)
 	return roundup_pow_of_two(sizeof(struct vault_thread) + fpu_user_cfg.default_size);
 }
 
-static void free_room(struct vault_thread *thread)
-{
-	free_page((unsigned long)thread->frame & PAGE_MASK);
-	kfree_sensitive(thread);
-}
-
-/* Once nothing maps the frames. */
-void vault_free_rooms(struct vault *vault)
-{
-	struct vault_thread *thread;
-	unsigned long room;
-
-	xa_for_each(&vault->rooms, room, thread)
-		free_room(thread);
-	xa_destroy(&vault->rooms);
-}
-
 static struct vault_thread *new_room(struct vault *vault, u32 room)
 {
 	const u32 start = PRIVBOX_VAULT_ROOMS + room * PRIVBOX_VAULT_ROOM_SIZE;
@@ -92,7 +76,7 @@ static struct vault_thread *new_room(struct vault *vault, u32 room)
 		return thread;
 	xa_erase(&vault->rooms, room);
 fail:
-	free_room(thread);
+	vault_free_room(thread);
 	return NULL;
 }
 
@@ -148,6 +132,31 @@ void vault_exit_thread(struct task_struct *task)
 	guard(mutex)(&thread->vault->lock);
 	thread->taken = false;
 	thread->vault->thread_count--;
+	thread->vault->calls_of_dead_threads += thread->frame->calls;
+	thread->frame->calls = 0;
+}
+
+/* With the calls of one task, or with NULL of all that ever used the vault. */
+struct vault_counts vault_count(struct mm_struct *mm, struct task_struct *only)
+{
+	struct vault *vault = vault_of(mm);
+	struct vault_counts counts = {};
+	struct vault_thread *thread;
+	unsigned long room;
+
+	if (!vault)
+		return counts;
+	guard(mutex)(&vault->lock);
+	counts.exists = true;
+	counts.wiped = vault->facts->wiped;
+	counts.sealed = vault->sealed;
+	counts.bytes = vault->page_count * PAGE_SIZE;
+	counts.calls = only ? 0 : vault->calls_of_dead_threads;
+	xa_for_each(&vault->rooms, room, thread) {
+		if (!only || READ_ONCE(only->thread.vault) == thread)
+			counts.calls += READ_ONCE(thread->frame->calls);
+	}
+	return counts;
 }
 
 static bool is_busy(struct vault *vault)

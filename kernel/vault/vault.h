@@ -9,6 +9,13 @@
  *
  * The slot below has the window's layout again, with a room's frame where its fs
  * points. Frames hold no secret, and stay mapped for ring 3 when all else is hidden.
+ *
+ * A file uses only those in the rows below its own:
+ *
+ *	control.c trap.c
+ *	image.c service.c thread.c
+ *	hide.c memory.c
+ *	doors.S
  */
 #ifndef _X86_PRIVBOX_VAULT_H
 #define _X86_PRIVBOX_VAULT_H
@@ -60,6 +67,7 @@ struct vault_frame {
 	u64 room_fs;			/* the stack starts below this */
 	u32 room_stack, room;
 	u32 busy;			/* in a privcall */
+	u64 calls;			/* by the room's present thread */
 };
 
 #define VAULT_FS_TO_FRAME (VAULT_FRAMES + PAGE_SIZE - sizeof(struct vault_frame))
@@ -89,6 +97,8 @@ struct vault {
 	struct xarray pages;		/* the writable ones, by page of the window */
 	struct xarray rooms;		/* struct vault_thread */
 	unsigned long page_count;
+	u64 calls_of_dead_threads;
+	bool sealed;			/* reads no more files; never cleared */
 	u32 thread_count;
 	u32 fault_vector, fault_offset, fault_error;
 };
@@ -147,12 +157,13 @@ static inline unsigned long vault_door(const char *label)
 
 /* image.c */
 struct vault *vault_load(struct privbox_vault_create_args *args, struct privbox_reason *reason);
-void vault_put_image(struct vault_image *image);
 
 /* memory.c */
 struct vault *vault_alloc(struct mm_struct *mm, struct vault_image *image);
 void vault_publish(struct vault *vault);
 void vault_free(struct vault *vault);
+void vault_free_room(struct vault_thread *thread);
+void vault_put_image(struct vault_image *image);
 int vault_map_frame(struct vault_thread *thread);
 int vault_populate(struct vault *vault, unsigned long offset);
 int vault_store(struct vault *vault, unsigned long offset, const void *from, size_t size);
@@ -161,7 +172,6 @@ bool vault_wipe(struct vault *vault, u32 vector, u32 offset, u32 error);
 
 /* thread.c */
 int vault_attach(struct vault *vault);
-void vault_free_rooms(struct vault *vault);
 
 /* service.c */
 long vault_serve(struct vault *vault, const struct pt_regs *regs);

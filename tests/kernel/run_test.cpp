@@ -262,7 +262,7 @@ BOX_TEST(Scheduling, ProcessesSeeOnlyTheirOwnCode) {
   EXPECT_EQ(finish(other), 0);
 }
 
-// Without the last line, which depends on the CPU.
+// Up to the line that depends on the CPU.
 std::string counts_in(const std::string& path) {
   const std::string text = read_file(path);
   return text.substr(0, text.find("predictors_apart: "));

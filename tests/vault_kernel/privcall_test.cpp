@@ -305,6 +305,64 @@ VAULT_TEST(Service, RefusesABadRead) {
   EXPECT_EQ(ask(Call::service, 99), -ENOSYS);
 }
 
+// A figure from /proc/OWNER/privbox.
+int64_t shown(const std::string& name, const std::string& owner = "self") {
+  const std::string text = read_file("/proc/" + owner + "/privbox");
+  const size_t at = text.find("\n" + name + ": ");
+  return at != std::string::npos ? std::stoll(text.substr(at + name.size() + 3)) : -1;
+}
+
+VAULT_TEST(Service, SealsTheVaultAndItsLaterForks) {
+  open_vault();
+  const int fd = open("/proc/self/exe", O_RDONLY);
+  const auto seal = [&] {
+    EXPECT_EQ(shown("vault_sealed"), 0);
+    EXPECT_EQ(read_into(fd, FIXTURE_ZEROS, 8, 0), 8);
+    EXPECT_EQ(ask(Call::service, PRIVBOX_VAULT_SEAL), 0);
+  };
+  const auto expect_sealed = [&] {
+    EXPECT_EQ(shown("vault_sealed"), 1);
+    EXPECT_EQ(read_into(fd, FIXTURE_ZEROS, 8, 0), -EPERM);
+    EXPECT_TRUE(vault_keeps_secret());
+  };
+  EXPECT_EQ(in_child(seal), 0);
+  seal();
+  expect_sealed();
+  EXPECT_EQ(in_child(expect_sealed), 0);
+}
+
+VAULT_TEST(Counters, ShowTheVaultAndItsWipe) {
+  for (const char* name : {"vault", "vault_wiped", "vault_sealed", "vault_calls", "vault_bytes"}) {
+    EXPECT_EQ(shown(name), 0) << name;
+  }
+  open_vault();
+  EXPECT_EQ(shown("vault"), 1);
+  EXPECT_EQ(shown("vault_wiped"), 0);
+  EXPECT_EQ(shown("vault_bytes"), status().resident_bytes);
+  EXPECT_EQ(privcall(Call::abort).status, EFAULT);
+  EXPECT_EQ(shown("vault"), 1);
+  EXPECT_EQ(shown("vault_wiped"), 1);
+}
+
+VAULT_TEST(Counters, SumThePrivcallsOfLiveAndDeadThreads) {
+  open_vault();
+  const int64_t own = shown("vault_calls");
+  EXPECT_EQ(own, 1);
+  // The second thread takes the room of the first.
+  for (const int round : {1, 2}) {
+    std::thread([&] {
+      ASSERT_EQ(attach(), 0);
+      for (int call = 0; call < 100; call++) EXPECT_EQ(ask(Call::ring), 2);
+      EXPECT_EQ(shown("vault_calls", "thread-self"), 100);
+      EXPECT_EQ(shown("vault_calls"), own + 100 * round);
+    }).join();
+  }
+  EXPECT_EQ(privcall(Call::end).status, ENOSYS);
+  EXPECT_EQ(shown("vault_calls"), own + 200);
+  EXPECT_EQ(shown("vault_calls", "thread-self"), own);
+  EXPECT_EQ(in_child([] { EXPECT_EQ(shown("vault_calls"), 0); }), 0);
+}
+
 VAULT_TEST(Service, ReadsAPipeThroughSignals) {
   open_vault();
   std::array<int, 2> ends{};

@@ -12,7 +12,7 @@ namespace {
 constexpr uint64_t some_twin = 0x100000000;
 
 bool process_has_barriers() {
-  return read_file("/proc/self/privbox").ends_with("predictors_apart: 1\n");
+  return read_file("/proc/self/privbox").find("predictors_apart: 1\n") != std::string::npos;
 }
 
 bool thread_is_apart() {

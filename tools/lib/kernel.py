@@ -9,6 +9,7 @@ from pathlib import Path
 
 import kernel_build
 import kernel_check
+import kernel_order
 import kernel_ship
 from kernel_cache import ToolError
 
@@ -27,6 +28,9 @@ def parse_arguments() -> argparse.Namespace:
 
     command = commands.add_parser("checkpatch", help="check our files' style and the patch's size")
     command.set_defaults(run=lambda _: kernel_check.checkpatch())
+
+    command = commands.add_parser("order", help="check that calls among our files go one way")
+    command.set_defaults(run=lambda _: kernel_order.check())
 
     command = commands.add_parser("off", help="check that the hooks compile away when turned off")
     command.set_defaults(run=lambda _: kernel_check.compiles_away())
