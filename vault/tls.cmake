@@ -8,7 +8,8 @@ if(NOT OpenSSL_FOUND OR NOT PRIVBOX_STATIC_LIBCRYPTO OR NOT OPENSSL_VERSION MATC
 endif()
 
 privbox_add_vault(privbox_signer
-  signer/calls.c signer/digests.c signer/key.c signer/key_file.c signer/left_out.c
+  signer/calls.c signer/digests.c signer/encryption.c signer/key.c signer/key_file.c
+  signer/left_out.c
   LIBRARIES ${PRIVBOX_STATIC_LIBCRYPTO} HEAP_MIB 1024)
 target_include_directories(privbox_signer_inside PRIVATE ${OPENSSL_INCLUDE_DIR})
 target_compile_definitions(privbox_signer_inside PRIVATE _GNU_SOURCE OPENSSL_API_COMPAT=10101)

@@ -22,6 +22,9 @@ __attribute__((warn_unused_result)) int privbox_copy_in(void* to, privbox_user_p
 __attribute__((warn_unused_result)) int privbox_copy_out(privbox_user_ptr to, const void* from,
                                                          size_t size);
 
+/* From now on the vault, and any fork of it, can read no file. `privbox status` shows that. */
+int privbox_seal(void);
+
 /* 2 in a vault, and 3 if it was created unprotected. */
 int privbox_privilege_level(void);
 

@@ -9,6 +9,7 @@
 #include <openssl/provider.h>
 #include <openssl/ssl.h>
 #include <openssl/store.h>
+#include <openssl/ui.h>
 #include <sys/stat.h>
 
 #include <filesystem>
@@ -88,16 +89,21 @@ std::string encode(const Key& key, const char* format = "PEM",
   return capture([&](BIO* bio) { OSSL_ENCODER_to_bio(encoder.get(), bio); });
 }
 
-Key load_path(const std::string& path) {
+Key load_path(const std::string& path, const char* passphrase = nullptr) {
+  static const std::shared_ptr<UI_METHOD> asker(UI_UTIL_wrap_read_pem_callback(PEM_def_callback, 0),
+                                                UI_destroy_method);
   const std::shared_ptr<OSSL_STORE_CTX> store(
-      OSSL_STORE_open(("privbox:" + path).c_str(), nullptr, nullptr, nullptr, nullptr),
+      OSSL_STORE_open(("privbox:" + path).c_str(), passphrase != nullptr ? asker.get() : nullptr,
+                      const_cast<char*>(passphrase), nullptr, nullptr),
       OSSL_STORE_close);
   const std::shared_ptr<OSSL_STORE_INFO> found(store ? OSSL_STORE_load(store.get()) : nullptr,
                                                OSSL_STORE_INFO_free);
   return {found ? OSSL_STORE_INFO_get1_PKEY(found.get()) : nullptr, EVP_PKEY_free};
 }
 
-Key load(const std::string& contents) { return load_path(write_file("key", contents)); }
+Key load(const std::string& contents, const char* passphrase = nullptr) {
+  return load_path(write_file("key", contents), passphrase);
+}
 
 Key read_pem(BIO* bio) {
   Key key(PEM_read_bio_PrivateKey(bio, nullptr, nullptr, nullptr), EVP_PKEY_free);
@@ -113,7 +119,9 @@ std::string each_line(const std::string& text, const std::string& replacement) {
   return std::regex_replace(text, std::regex("(.*)\n"), replacement);
 }
 
-std::string refusal(const std::string& contents) { return load(contents) ? "it loaded" : errors(); }
+std::string refusal(const std::string& contents, const char* passphrase = nullptr) {
+  return load(contents, passphrase) ? "it loaded" : errors();
+}
 
 std::shared_ptr<X509> certificate(const Key& signer) {
   std::shared_ptr<X509> made(X509_new(), X509_free);
@@ -256,6 +264,93 @@ TEST(Provider, NamesWhatIsWrongWithAFile) {
   EXPECT_THAT(errors(), HasSubstr("Is a directory"));
 }
 
+// Takes the scheme. The passphrase is "word".
+std::string encrypt(const Key& key, X509_ALGOR* scheme) {
+  const std::shared_ptr<PKCS8_PRIV_KEY_INFO> clear(EVP_PKEY2PKCS8(key.get()),
+                                                   PKCS8_PRIV_KEY_INFO_free);
+  const std::shared_ptr<X509_SIG> envelope(PKCS8_set0_pbe("word", 4, clear.get(), scheme),
+                                           X509_SIG_free);
+  EXPECT_TRUE(envelope) << errors();
+  return capture([&](BIO* bio) { i2d_PKCS8_bio(bio, envelope.get()); });
+}
+
+X509_ALGOR* pbes2(const EVP_CIPHER* cipher, int hmac = NID_hmacWithSHA256, int iterations = 3) {
+  return PKCS5_pbe2_set_iv(cipher, iterations, nullptr, 0, nullptr, hmac);
+}
+
+std::string encrypt_traditionally(const Key& key, const EVP_CIPHER* cipher,
+                                  std::string passphrase = "word") {
+  return capture([&](BIO* bio) {
+    PEM_write_bio_PrivateKey_traditional(bio, key.get(), cipher, nullptr, 0, nullptr,
+                                         passphrase.data());
+  });
+}
+
+TEST(Provider, DecryptsEveryForm) {
+  for (const char* kind : {"RSA", "P-256", "ED25519"}) {
+    for (const char* format : {"PEM", "DER"}) {
+      const Key key = load(encode(original(kind), format, "PrivateKeyInfo", true), "word");
+      EXPECT_TRUE(signs_as(key, original(kind))) << kind << ' ' << format;
+      EXPECT_EQ(signing_level(key), expected_level());
+    }
+  }
+  const Key key = original("P-256");
+  for (const auto* cipher :
+       {EVP_aes_128_cbc(), EVP_aes_192_cbc(), EVP_aes_256_cbc(), EVP_des_ede3_cbc()}) {
+    SCOPED_TRACE(EVP_CIPHER_get0_name(cipher));
+    for (const int hmac : {NID_hmacWithSHA1, NID_hmacWithSHA224, NID_hmacWithSHA256,
+                           NID_hmacWithSHA384, NID_hmacWithSHA512}) {
+      EXPECT_TRUE(signs_as(load(encrypt(key, pbes2(cipher, hmac)), "word"), key)) << hmac;
+    }
+    EXPECT_TRUE(signs_as(load(encrypt_traditionally(key, cipher), "word"), key));
+  }
+  const std::string text = encrypt_traditionally(original("RSA"), EVP_aes_256_cbc());
+  EXPECT_TRUE(signs_as(load(each_line(text, "$1\r\n"), "word"), original("RSA")));
+}
+
+TEST(Provider, NamesWhatIsWrongWithAnEncryptedKey) {
+  const Key key = original("P-256");
+  const std::string text = encrypt_traditionally(key, EVP_aes_128_cbc());
+  std::string binary = encrypt(key, pbes2(EVP_aes_256_cbc(), NID_hmacWithSHA256, 0x10000));
+  for (const std::string& file : {text, encrypt(key, pbes2(EVP_des_ede3_cbc()))}) {
+    EXPECT_THAT(refusal(file), HasSubstr("the program gave no passphrase"));
+    EXPECT_THAT(refusal(file, "Word"), HasSubstr("the passphrase is wrong"));
+  }
+  const std::string count("\x02\x03\x01\0\0", 5);
+  binary[binary.find(count) + 2] = '\xff';
+  for (const std::string& file :
+       {binary, encrypt(key, pbes2(EVP_camellia_128_cbc())),
+        encrypt_traditionally(key, EVP_camellia_128_cbc()),
+        encrypt(key, PKCS5_pbe2_set_scrypt(EVP_aes_128_cbc(), nullptr, 0, nullptr, 16, 1, 1)),
+        encrypt(key, PKCS5_pbe_set(NID_pbe_WithSHA1And3_Key_TripleDES_CBC, 1, nullptr, 0))}) {
+    EXPECT_THAT(refusal(file), HasSubstr("encryption is unsupported"));
+  }
+  EXPECT_THAT(refusal(std::string(text).erase(text.find("CBC,") + 4, 1), "word"),
+              HasSubstr("damaged: its PEM"));
+  EXPECT_THAT(refusal(std::string(text).erase(text.find("\n\n") + 2, 4), "word"),
+              HasSubstr("damaged: its DER"));
+}
+
+TEST(Provider, TakesPassphrasesFromAFile) {
+  const Key key = original("P-256");
+  const auto under = [&](const char* passphrase) {
+    return encrypt_traditionally(key, EVP_aes_128_cbc(), passphrase);
+  };
+  in_child([&] {
+    const std::string path = directory / "passphrases";
+    start_over("passphrase_file = " + path + "\n");
+    EXPECT_TRUE(load(encode(key))) << errors();
+    EXPECT_THAT(refusal(under("word")), HasSubstr("passphrase_file " + path + ": No such file"));
+    write_file("passphrases", "word\r\n\n two words \nlast");
+    for (const char* passphrase : {"word", " two words ", "last"}) {
+      EXPECT_TRUE(signs_as(load(under(passphrase)), key)) << passphrase;
+    }
+    EXPECT_THAT(refusal(under("two words")), HasSubstr("no passphrase in " + path + " is right"));
+    write_file("passphrases", std::string((1 << 20) + 1, 'x'));
+    EXPECT_THAT(refusal(under("word")), HasSubstr("of up to 1 MiB"));
+  });
+}
+
 // A fault would wipe every key, so no damage may cause one.
 TEST(Provider, SurvivesDamageToAnyByte) {
   for (const char* kind : {"RSA", "P-256", "ED25519"}) {
@@ -268,6 +363,19 @@ TEST(Provider, SurvivesDamageToAnyByte) {
       ASSERT_THAT(refusal(damaged), testing::Not(HasSubstr("wiped"))) << kind << ' ' << at;
     }
     EXPECT_TRUE(signs_as(load(whole), original(kind)));
+  }
+}
+
+TEST(Provider, SurvivesDamageToAnyByteOfAnEncryptedKey) {
+  const Key key = original("ED25519");
+  for (const std::string& whole : {encrypt(key, pbes2(EVP_aes_128_cbc())),
+                                   encrypt_traditionally(original("P-256"), EVP_des_ede3_cbc())}) {
+    for (std::size_t at = 0; at < whole.size(); at += expected_level() == 2 ? 13 : 1) {
+      std::string damaged = whole;
+      damaged[at] ^= static_cast<char>(1 << at % 8);
+      ASSERT_THAT(refusal(damaged, "word"), testing::Not(HasSubstr("wiped"))) << at;
+    }
+    EXPECT_TRUE(load(whole, "word")) << errors();
   }
 }
 
@@ -444,6 +552,19 @@ TEST(Provider, DecodesAListedStub) {
   }
   EXPECT_FALSE(read_listed_stub("missing"));
   EXPECT_THAT(errors(), HasSubstr("missing: No such file"));
+}
+
+// A worker that has dropped root can read neither the key nor its list.
+TEST(Provider, NamesTheSealBeforeAnyOtherCause) {
+  write_file("a key", encode(original("P-256")));
+  in_child([] {
+    start_over("seal_at_first_signature = yes\n");
+    ASSERT_FALSE(sign(read_listed_stub("a key")).empty());
+    EXPECT_FALSE(read_pem(stub_of(directory / "a key")));
+    EXPECT_THAT(errors(), HasSubstr("the vault is sealed"));
+    EXPECT_FALSE(load_path(directory / "missing"));
+    EXPECT_THAT(errors(), HasSubstr("the vault is sealed"));
+  });
 }
 
 TEST(Provider, RefusesTheSameStubAsAnUpload) {

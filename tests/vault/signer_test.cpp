@@ -69,6 +69,23 @@ TEST_F(Signer, RefusesBadRequests) {
   EXPECT_EQ(sign(), 128);
 }
 
+TEST_F(Signer, RefusesABadPassphrase) {
+  EXPECT_EQ(privcall(SIGNER_LOAD_WITH_TEXT, file, &parts, nullptr, 1), -EFAULT);
+  EXPECT_EQ(privcall(SIGNER_LOAD_WITH_TEXT, file, &parts, &parts, SIGNER_MAX_PASSPHRASE + 1),
+            -SIGNER_BAD_REQUEST);
+  EXPECT_EQ(privcall(SIGNER_LOAD_WITH_FILE, file, &parts, -1), -SIGNER_BAD_PASSPHRASE_FILE);
+}
+
+TEST_F(Signer, LoadsInNoWayOnceSealed) {
+  in_child([&] {
+    request.seal = 1;
+    EXPECT_EQ(sign(), 128);
+    EXPECT_EQ(load(&parts), -SIGNER_SEALED);
+    EXPECT_EQ(privcall(SIGNER_LOAD_WITH_TEXT, file, &parts, "word", 4), -SIGNER_SEALED);
+    EXPECT_EQ(privcall(SIGNER_LOAD_WITH_FILE, file, &parts, file), -SIGNER_SEALED);
+  });
+}
+
 TEST_F(Signer, ForgetsAFreedKey) {
   EXPECT_EQ(privcall(SIGNER_FREE, request.handle), 0);
   EXPECT_EQ(privcall(SIGNER_FREE, request.handle), -SIGNER_BAD_REQUEST);

@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import resource
+import secrets
 import signal
 import subprocess
 import unittest
@@ -81,6 +82,21 @@ class FlagsOnly(TlsServer):
         return ["env", "-u", "OPENSSL_CONF", *super().command(), *flags]
 
 
+class EncryptedKey(TlsServer):
+    """With a passphrase that no command line or variable holds."""
+
+    def command(self):
+        self.passphrase = secrets.token_hex(16).encode()
+        file, locked = self.directory / "passphrase", Identity(self.directory)
+        file.write_bytes(self.passphrase + b"\n")
+        encrypt = ["openssl", "pkey", "-aes256", "-passout", f"file:{file}"]
+        run_client([*encrypt, "-in", self.identity.key, "-out", locked.key])
+        command = [*super().command(), "-key", locked.key_name(self.keeping)]
+        if self.keeping is Keeping.STOCK:
+            return [*command, "-pass", f"file:{file}"]
+        return ["env", f"PRIVBOX_PASSPHRASE_FILE={file}", *command]
+
+
 def secrets_of(identity):
     """Two pieces of each secret number in either byte order, and of the file's text."""
     text = run_client(["openssl", "pkey", "-noout", "-text", "-in", identity.key])
@@ -140,6 +156,16 @@ class Ring2(unittest.TestCase):
                     server.process.wait()
                     (core,) = server.directory.glob("core*")
                     self.assert_key_only_without_vault([core.read_bytes()], identity, keeping)
+
+    def test_memory_with_an_encrypted_key(self):
+        identity = IDENTITIES["P-256"]
+        for keeping in (Keeping.STOCK, Keeping.VAULT):
+            with self.subTest(keeping), serving(EncryptedKey, identity, keeping) as server:
+                server.fetch("1.3")
+                blocks = list(memory_of(server.process.pid))
+                self.assert_key_only_without_vault(blocks, identity, keeping)
+                found = any(server.passphrase in block for block in blocks)
+                self.assertEqual(found, keeping is Keeping.STOCK)
 
     def test_memory_of_nginx(self):
         identity = IDENTITIES["RSA-2048"]

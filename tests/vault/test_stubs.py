@@ -70,6 +70,14 @@ class Stubs(unittest.TestCase):
             self.assert_reaches_key(f"-in {name}")
             self.assertIn("CN = a", self.succeed(f"openssl x509 -noout -subject -in {name}"))
 
+    def test_a_stub_for_an_encrypted_key(self):
+        self.succeed("openssl pkey -in private/key.pem -aes256 -passout pass:sesame -out locked")
+        self.succeed("privbox-key-stub locked >key.stub; echo sesame >passphrases")
+        self.assert_reaches_key("-in key.stub -passin pass:sesame")
+        self.assert_refused("-in key.stub -passin pass:barley", "the passphrase is wrong")
+        self.variables["PRIVBOX_PASSPHRASE_FILE"] = "passphrases"
+        self.assert_reaches_key("-in key.stub -passin pass:barley")
+
     def test_a_stub_outlives_a_renewal_and_is_listed_once(self):
         for _ in range(2):
             self.succeed("privbox-key-stub private/key.pem >key.stub")

@@ -27,6 +27,7 @@
 static char* window __asm__("privbox_unprotected_window") __attribute__((used));
 static struct privbox_vault_image header;
 static atomic_bool room_taken[PRIVBOX_VAULT_MAX_THREADS];
+static atomic_bool sealed;
 static pthread_key_t room_key;
 /* Privcalls hold it for reading, and fork for writing. */
 static pthread_rwlock_t running = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
@@ -67,9 +68,11 @@ static long cut(uint64_t size) {
 static long serve(long service, long a, long b, long c, long d) {
   switch (service) {
     case PRIVBOX_VAULT_READ:
+      if (sealed) return -EPERM;
       return raw_call(d == -1 ? SYS_read : SYS_pread64, a, (long)inside(b), cut(c), d, 0);
     case PRIVBOX_VAULT_RANDOM: return raw_call(SYS_getrandom, (long)inside(a), cut(b), 0, 0, 0);
     case PRIVBOX_VAULT_YIELD: return raw_call(SYS_sched_yield, 0, 0, 0, 0, 0);
+    case PRIVBOX_VAULT_SEAL: sealed = true; return 0;
     case PRIVBOX_VAULT_TIME: {
       struct timespec now = {0};
       raw_call(SYS_clock_gettime, CLOCK_REALTIME, (long)&now, 0, 0, 0);

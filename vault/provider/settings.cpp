@@ -18,6 +18,7 @@ namespace {
 
 constexpr const char* kUnprotected = "unprotected_for_development";
 constexpr const char* kSeal = "seal_at_first_signature";
+constexpr const char* kPassphraseFile = "passphrase_file";
 constexpr std::array<std::string_view, 4> kOpenSslsOwn = {"activate", "identity", "module",
                                                           "soft_load"};
 
@@ -49,7 +50,7 @@ std::vector<const char*> sections_of(const CONF* file, std::string_view provider
 }
 
 bool is_known(std::string_view name) {
-  return name == kUnprotected || name == kSeal ||
+  return name == kUnprotected || name == kSeal || name == kPassphraseFile ||
          std::ranges::count(kOpenSslsOwn, without_prefix(name)) != 0;
 }
 
@@ -69,7 +70,7 @@ std::string complaint_about_names(const char* provider, OSSL_LIB_CTX* library) {
     for (const auto* entry : entries_in(file.get(), section)) {
       if (is_known(entry->name)) continue;
       return std::string(path.get()) + " has the unknown setting " + entry->name +
-             ". The provider takes " + kSeal + " and " + kUnprotected;
+             ". The provider takes " + kPassphraseFile + ", " + kSeal + " and " + kUnprotected;
     }
   }
   return "";
@@ -95,6 +96,7 @@ Settings read_settings(const OSSL_CORE_HANDLE* core, OSSL_FUNC_core_get_params_f
   };
   settings.unprotected = is_on(kUnprotected);
   settings.seals = is_on(kSeal);
+  settings.passphrase_file = value_of(kPassphraseFile, "");
   return settings;
 }
 

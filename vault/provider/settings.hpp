@@ -11,6 +11,7 @@ namespace privbox::provider {
 struct Settings {
   bool unprotected = false;
   bool seals = false;
+  std::string passphrase_file;
   // What is wrong with the section, if anything. OpenSSL goes on in silence without a provider that
   // fails to start, so this one starts, and refuses each key with this.
   std::string complaint;

@@ -38,12 +38,15 @@ int set_parameters(void* store, const OSSL_PARAM* list) {
   return 1;
 }
 
-int load(void* context, OSSL_CALLBACK* callback, void* argument, OSSL_PASSPHRASE_CALLBACK* /*ask*/,
-         void* /*ask_argument*/) {
+int load(void* context, OSSL_CALLBACK* callback, void* argument, OSSL_PASSPHRASE_CALLBACK* ask,
+         void* ask_argument) {
   auto& store = *static_cast<Store*>(context);
   store.finished = true;
-  return store.provider.guard(
-      [&] { return deliver_key(store.provider, KeyFile(store.path), callback, argument); });
+  return store.provider.guard([&] {
+    require_unsealed();
+    return deliver_key(store.provider, KeyFile(store.path),
+                       {callback, argument, ask, ask_argument});
+  });
 }
 
 int at_end(void* store) { return static_cast<Store*>(store)->finished; }

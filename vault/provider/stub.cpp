@@ -86,8 +86,8 @@ std::optional<Stub> read_stub(BIO* input) {
   return stub;
 }
 
-int deliver_listed_key(const Provider& provider, const Stub& stub, OSSL_CALLBACK* callback,
-                       void* argument) {
+int deliver_listed_key(const Provider& provider, const Stub& stub, const Requester& requester) {
+  require_unsealed();
   const std::string path = stub.contents.substr(0, stub.contents.find('\0'));
   const std::string list_path = path + ".stubs";
   const bool has_secret = path != stub.contents;
@@ -109,7 +109,7 @@ int deliver_listed_key(const Provider& provider, const Stub& stub, OSSL_CALLBACK
     throw std::runtime_error(list_path + " must belong to root, this user or the key's owner, " +
                              "and be writable by nobody else. Use chown and chmod");
   }
-  return deliver_key(provider, key, callback, argument);
+  return deliver_key(provider, key, requester);
 }
 
 }  // namespace privbox::provider

@@ -22,7 +22,6 @@ struct Stub {
 std::optional<Stub> read_stub(BIO* input);
 
 // As deliver_key. Throws unless the key lists the stub.
-int deliver_listed_key(const Provider& provider, const Stub& stub, OSSL_CALLBACK* callback,
-                       void* argument);
+int deliver_listed_key(const Provider& provider, const Stub& stub, const Requester& requester);
 
 }  // namespace privbox::provider

@@ -54,13 +54,13 @@ int read(void* context, OSSL_CORE_BIO* input, int /*selection*/, OSSL_CALLBACK* 
 }
 
 int load(void* context, OSSL_CORE_BIO* /*input*/, int /*selection*/, OSSL_CALLBACK* callback,
-         void* argument, OSSL_PASSPHRASE_CALLBACK* /*ask*/, void* /*ask_argument*/) {
+         void* argument, OSSL_PASSPHRASE_CALLBACK* ask, void* ask_argument) {
   Handover* handover = std::exchange(pending, nullptr);
   if (handover == nullptr) return 1;  // another decoder's business
   const auto& provider = *static_cast<const Provider*>(context);
   return provider.guard([&] {
     try {
-      return deliver_listed_key(provider, handover->stub, callback, argument);
+      return deliver_listed_key(provider, handover->stub, {callback, argument, ask, ask_argument});
     } catch (const std::runtime_error& error) {
       handover->failure = error.what();
       return 0;

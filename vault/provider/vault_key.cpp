@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <array>
 #include <mutex>
 #include <optional>
 #include <privbox/vault.hpp>
@@ -22,8 +23,15 @@ std::string describe(long problem) {
   switch (problem) {
     case SIGNER_NO_KEY: return "the file holds no private key, in PEM or DER";
     case SIGNER_ENCRYPTED:
-      return "the key is encrypted, and its password would pass through ring 3. Decrypt it with "
-             "`openssl pkey`";
+      return "the key is encrypted, and the program gave no passphrase. Name a file that holds it "
+             "in passphrase_file, in the provider's section of openssl.cnf";
+    case SIGNER_WRONG_PASSPHRASE: return "the passphrase is wrong, or the encrypted key is damaged";
+    case SIGNER_BAD_PASSPHRASE_FILE:
+      return "a passphrase file is a regular file or a pipe, of up to 1 MiB";
+    case SIGNER_UNSUPPORTED_ENCRYPTION:
+      return "the key's encryption is unsupported. Use AES or triple DES in CBC mode, and PBKDF2 "
+             "with "
+             "up to 10,000,000 iterations. Convert it with `openssl pkcs8 -topk8 -v2 aes-256-cbc`";
     case SIGNER_COMMENTED_OUT:
       return "the key is commented out or quoted. Its BEGIN must start a line";
     case SIGNER_UTF16: return "the file is UTF-16. Convert it with `iconv -f UTF-16 -t UTF-8`";
@@ -38,7 +46,9 @@ std::string describe(long problem) {
       return "the key's type is unsupported. Use RSA up to 16,384 bits, ECDSA on a named curve or "
              "Ed25519, as PKCS#8 or in OpenSSL's traditional form";
     case SIGNER_FILE_TOO_BIG: return "the file is larger than 1 MiB";
-    case SIGNER_SEALED: return "this process has signed, and seal_at_first_signature is on";
+    case SIGNER_SEALED:
+      return "the vault is sealed: this process has signed, and seal_at_first_signature is on. "
+             "Load keys before the first signature, or turn that off in openssl.cnf";
     case SIGNER_BAD_REQUEST:
       return "RSA takes SHA-1, SHA-2 or, without PSS, SHA-3; Ed25519 takes up to 16 MiB";
     case SIGNER_CANNOT_SIGN: return "the digest or the salt does not suit the key";
@@ -58,10 +68,57 @@ void create_vault(bool unprotected) {
   require(unprotected || !*created_unprotected, "this process has an unprotected vault already");
 }
 
+// The passphrases go from their file to the vault.
+long load_with_file(const KeyFile& key, signer_public_key& parts, const std::string& path) {
+  const KeyFile passphrases(path, "the passphrase_file " + path);
+  const long result =
+      privcall(SIGNER_LOAD_WITH_FILE, key.descriptor(), &parts, passphrases.descriptor());
+  if (result == -SIGNER_BAD_PASSPHRASE_FILE) passphrases.refuse(-result);
+  if (result == -SIGNER_WRONG_PASSPHRASE) {
+    key.refuse("no passphrase in " + path + " is right, or the encrypted key is damaged");
+  }
+  return result;
+}
+
+// OpenSSL's callback has the passphrase in ring 3, whatever is done here.
+long load_with_callback(const KeyFile& key, signer_public_key& parts, const Requester& requester) {
+  std::array<char, SIGNER_MAX_PASSPHRASE> text{};
+  std::size_t size = 0;
+  char subject[] = "the vault's key";
+  const OSSL_PARAM about[] = {
+      OSSL_PARAM_construct_utf8_string(OSSL_PASSPHRASE_PARAM_INFO, subject, 0), OSSL_PARAM_END};
+  const bool given = requester.give_passphrase != nullptr &&
+                     requester.give_passphrase(text.data(), text.size(), &size, about,
+                                               requester.passphrase_argument) != 0;
+  const long result =
+      given ? privcall(SIGNER_LOAD_WITH_TEXT, key.descriptor(), &parts, text.data(), size)
+            : -SIGNER_ENCRYPTED;
+  OPENSSL_cleanse(text.data(), text.size());
+  return result;
+}
+
+// Returns the key's handle, or a negated problem.
+long load(const Settings& settings, const KeyFile& key, signer_public_key& parts,
+          const Requester& requester) {
+  const long result = privcall(SIGNER_LOAD, key.descriptor(), &parts);
+  if (result != -SIGNER_ENCRYPTED) return result;
+  if (lseek(key.descriptor(), 0, SEEK_SET) != 0) {
+    key.refuse("an encrypted key is read twice, so it must be in a regular file");
+  }
+  return settings.passphrase_file.empty() ? load_with_callback(key, parts, requester)
+                                          : load_with_file(key, parts, settings.passphrase_file);
+}
+
 }  // namespace
 
-KeyFile::KeyFile(std::string path)
-    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY)) {
+void require_unsealed() {
+  if (privcall(SIGNER_IS_SEALED) == 1) {
+    throw std::runtime_error("cannot load a key: " + describe(SIGNER_SEALED));
+  }
+}
+
+KeyFile::KeyFile(const std::string& path, std::string title)
+    : title_(std::move(title)), descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOCTTY)) {
   if (descriptor_ < 0) refuse(errno);
   struct stat status {};
   const int error = fstat(descriptor_, &status) != 0 ? errno : S_ISDIR(status.st_mode) ? EISDIR : 0;
@@ -74,16 +131,19 @@ KeyFile::KeyFile(std::string path)
 
 KeyFile::~KeyFile() { close(descriptor_); }
 
-void KeyFile::refuse(long problem) const {
-  throw std::runtime_error("cannot load " + path_ + ": " + describe(problem));
+void KeyFile::refuse(long problem) const { refuse(describe(problem)); }
+
+void KeyFile::refuse(const std::string& cause) const {
+  throw std::runtime_error("cannot load " + title_ + ": " + cause);
 }
 
-VaultKey::VaultKey(const Provider& provider, const KeyFile& file) : provider_(provider) {
+VaultKey::VaultKey(const Provider& provider, const KeyFile& file, const Requester& requester)
+    : provider_(provider) {
   const Settings& settings = provider.settings;
   require(settings.complaint.empty(), settings.complaint.c_str());
   create_vault(settings.unprotected);
   signer_public_key parts{};
-  handle_ = static_cast<int>(privcall(SIGNER_LOAD, file.descriptor(), &parts));
+  handle_ = static_cast<int>(load(settings, file, parts, requester));
   if (handle_ < 0) file.refuse(-handle_);
   type_ = static_cast<signer_key_type>(parts.type);
   make_public_key(parts);
@@ -139,9 +199,8 @@ int VaultKey::signing_privilege_level() {
   return static_cast<int>(privcall(SIGNER_PRIVILEGE_LEVEL));
 }
 
-int deliver_key(const Provider& provider, const KeyFile& file, OSSL_CALLBACK* callback,
-                void* argument) {
-  SharedKey key = std::make_shared<VaultKey>(provider, file);
+int deliver_key(const Provider& provider, const KeyFile& file, const Requester& requester) {
+  SharedKey key = std::make_shared<VaultKey>(provider, file, requester);
   int kind = OSSL_OBJECT_PKEY;
   const OSSL_PARAM list[] = {
       OSSL_PARAM_construct_int(OSSL_OBJECT_PARAM_TYPE, &kind),
@@ -149,7 +208,7 @@ int deliver_key(const Provider& provider, const KeyFile& file, OSSL_CALLBACK* ca
                                        const_cast<char*>(key->type_name()), 0),
       OSSL_PARAM_construct_octet_string(OSSL_OBJECT_PARAM_REFERENCE, &key, sizeof key),
       OSSL_PARAM_END};
-  return callback(list, argument);
+  return requester.take_key(list, requester.key_argument);
 }
 
 }  // namespace privbox::provider

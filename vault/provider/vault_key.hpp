@@ -14,7 +14,9 @@ namespace privbox::provider {
 // Ring 3 opens the file, and only the vault reads it.
 class KeyFile {
  public:
-  explicit KeyFile(std::string path);
+  explicit KeyFile(const std::string& path) : KeyFile(path, path) {}
+  // An error calls it by the title.
+  KeyFile(const std::string& path, std::string title);
   KeyFile(const KeyFile&) = delete;
   KeyFile& operator=(const KeyFile&) = delete;
   ~KeyFile();
@@ -23,17 +25,30 @@ class KeyFile {
   uid_t owner() const { return owner_; }
   // Throws, for an errno or a signer_problem.
   [[noreturn]] void refuse(long problem) const;
+  [[noreturn]] void refuse(const std::string& cause) const;
 
  private:
-  std::string path_;
+  std::string title_;
   int descriptor_;
   uid_t owner_ = 0;
 };
 
+// The two callbacks with which OpenSSL asks a store or a decoder for a key.
+struct Requester {
+  OSSL_CALLBACK* take_key;
+  void* key_argument;
+  OSSL_PASSPHRASE_CALLBACK* give_passphrase;
+  void* passphrase_argument;
+};
+
+// Throws if the vault is sealed. A sealed process has often dropped the right to open its files, so
+// this comes first, and the error names the cause that no remedy for the others would lift.
+void require_unsealed();
+
 class VaultKey {
  public:
   // The first key creates the vault.
-  VaultKey(const Provider& provider, const KeyFile& file);
+  VaultKey(const Provider& provider, const KeyFile& file, const Requester& requester);
   VaultKey(const VaultKey&) = delete;
   VaultKey& operator=(const VaultKey&) = delete;
   ~VaultKey();
@@ -62,8 +77,7 @@ class VaultKey {
 // What OpenSSL holds for a key, and what a loader's reference points to.
 using SharedKey = std::shared_ptr<const VaultKey>;
 
-// Loads a key and hands it to the callback of a store or a decoder.
-int deliver_key(const Provider& provider, const KeyFile& file, OSSL_CALLBACK* callback,
-                void* argument);
+// Loads a key and hands it over.
+int deliver_key(const Provider& provider, const KeyFile& file, const Requester& requester);
 
 }  // namespace privbox::provider

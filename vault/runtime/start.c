@@ -166,6 +166,8 @@ int privbox_copy_out(privbox_user_ptr to, const void* from, size_t size) {
   return (int)privbox_door_copy_out(to.address, from, size);
 }
 
+int privbox_seal(void) { return (int)privbox_door_service(PRIVBOX_VAULT_SEAL, 0, 0, 0, 0); }
+
 int privbox_privilege_level(void) {
   int selector;
   __asm__ volatile("mov %%cs, %0" : "=a"(selector));

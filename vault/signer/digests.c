@@ -1,7 +1,7 @@
 /* SPDX-License-Identifier: MIT */
 /*
- * PSS, ECDSA's nonce and Ed25519 hash through EVP, which would link every algorithm that libcrypto
- * has. These stand in for it, over libcrypto's own SHA functions.
+ * PSS, HMAC, ECDSA's nonce and Ed25519 hash through EVP, which would link every algorithm that
+ * libcrypto has. These stand in for it, over libcrypto's own SHA functions.
  */
 #include "digests.h"
 
@@ -44,9 +44,25 @@ void EVP_MD_free(EVP_MD* digest) {}
 
 int EVP_MD_get_size(const EVP_MD* digest) { return digest->size; }
 
+int EVP_MD_get_block_size(const EVP_MD* digest) {
+  return digest->size > SHA256_DIGEST_LENGTH ? SHA512_CBLOCK : SHA_CBLOCK;
+}
+
+unsigned long EVP_MD_get_flags(const EVP_MD* digest) { return 0; }
+
 EVP_MD_CTX* EVP_MD_CTX_new(void) { return calloc(1, sizeof(EVP_MD_CTX)); }
 
 void EVP_MD_CTX_free(EVP_MD_CTX* state) { OPENSSL_clear_free(state, sizeof *state); }
+
+int EVP_MD_CTX_reset(EVP_MD_CTX* state) {
+  if (state != NULL) OPENSSL_cleanse(state, sizeof *state);
+  return 1;
+}
+
+int EVP_MD_CTX_copy_ex(EVP_MD_CTX* to, const EVP_MD_CTX* from) {
+  *to = *from;
+  return 1;
+}
 
 int EVP_DigestInit_ex(EVP_MD_CTX* state, const EVP_MD* digest, ENGINE* engine) {
   state->nid = digest->nid;

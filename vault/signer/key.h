@@ -7,6 +7,7 @@
 #include <openssl/rsa.h>
 #include <stddef.h>
 
+#include "bytes.h"
 #include "protocol.h"
 
 enum { ED25519_KEY_SIZE = 32, ED25519_SIGNATURE_SIZE = 64 };
@@ -19,8 +20,11 @@ struct key {
   uint8_t point[ED25519_KEY_SIZE];
 };
 
-/* Finds the first private key in a file's contents. The key must be zeroed before. */
-int key_parse(struct key* key, const uint8_t* file, size_t size);
+/*
+ * Finds the first private key in a file's contents. The key must be zeroed before. An encrypted one
+ * is SIGNER_ENCRYPTED if the passphrase is NULL.
+ */
+int key_parse(struct key* key, struct bytes whole, const struct bytes* passphrase);
 
 /* Checks that the key's parts agree, and gives the public ones. */
 int key_publish(struct key* key, struct signer_public_key* out);

@@ -6,49 +6,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "encryption.h"
 #include "key.h"
 
 /* A flag from ASN1_get_object, and more than the DER of the largest key. */
 enum { MALFORMED = 0x80, MAX_KEY_DER = 6 * SIGNER_MAX_BYTES };
-
-struct bytes {
-  const uint8_t* data;
-  size_t size;
-};
-
-static const uint8_t* find(struct bytes text, const char* word) {
-  return memmem(text.data, text.size, word, strlen(word));
-}
-
-static struct bytes from(struct bytes text, const uint8_t* start) {
-  return (struct bytes){start, text.size - (size_t)(start - text.data)};
-}
-
-static struct bytes until(struct bytes text, const uint8_t* end) {
-  return (struct bytes){text.data, (size_t)(end - text.data)};
-}
-
-static bool equals(struct bytes text, const char* word) {
-  return text.size == strlen(word) && find(text, word) != NULL;
-}
-
-static bool starts_with(struct bytes text, const char* word) {
-  return text.size >= strlen(word) && memcmp(text.data, word, strlen(word)) == 0;
-}
-
-static bool ends_with(struct bytes text, const char* word) {
-  return text.size >= strlen(word) &&
-         equals(from(text, text.data + text.size - strlen(word)), word);
-}
-
-/* Takes a line from the text. OpenSSL drops all but visible ASCII from its end. */
-static struct bytes take_line(struct bytes* text) {
-  const uint8_t* newline = find(*text, "\n");
-  struct bytes line = newline != NULL ? until(*text, newline + 1) : *text;
-  *text = from(*text, line.data + line.size);
-  while (line.size > 0 && (int8_t)line.data[line.size - 1] <= ' ') --line.size;
-  return line;
-}
 
 static int parse_rsa(struct key* key, struct bytes der) {
   key->type = SIGNER_RSA;
@@ -116,13 +78,7 @@ static int unwrap_pkcs8(struct key* key, const PKCS8_PRIV_KEY_INFO* info) {
   }
 }
 
-static bool is_encrypted_pkcs8(struct bytes der) {
-  X509_SIG* envelope = d2i_X509_SIG(NULL, &der.data, (long)der.size);
-  X509_SIG_free(envelope);
-  return envelope != NULL;
-}
-
-static int parse_der_object(struct key* key, struct bytes der) {
+static int parse_clear(struct key* key, struct bytes der) {
   const uint8_t* cursor = der.data;
   PKCS8_PRIV_KEY_INFO* info = d2i_PKCS8_PRIV_KEY_INFO(NULL, &cursor, (long)der.size);
   if (info != NULL) {
@@ -132,19 +88,27 @@ static int parse_der_object(struct key* key, struct bytes der) {
   }
   int problem = parse_rsa(key, der);
   if (problem == -SIGNER_BAD_DER) problem = parse_ec(key, der);
-  if (problem != -SIGNER_BAD_DER) return problem;
-  return is_encrypted_pkcs8(der) ? -SIGNER_ENCRYPTED : -SIGNER_NO_KEY;
+  return problem != -SIGNER_BAD_DER ? problem : -SIGNER_NO_KEY;
 }
 
-/* The size of the SEQUENCE at the start, with its header, or 0. */
-static size_t sequence_size(struct bytes der) {
-  const uint8_t* contents = der.data;
-  long size = 0;
-  int tag = 0;
-  int kind = 0;
-  const int flags = ASN1_get_object(&contents, &size, &tag, &kind, (long)der.size);
-  if (flags != V_ASN1_CONSTRUCTED || tag != V_ASN1_SEQUENCE) return 0;
-  return (size_t)(contents - der.data) + (size_t)size;
+static int parse_encrypted(struct key* key, const struct encryption* encryption,
+                           struct bytes ciphertext, const struct bytes* passphrase) {
+  if (passphrase == NULL) return -SIGNER_ENCRYPTED;
+  uint8_t* room = malloc(ciphertext.size + 1);
+  if (room == NULL) return -ENOMEM;
+  struct bytes der;
+  int problem = decrypt(encryption, *passphrase, ciphertext, room, &der);
+  if (problem == 0) problem = parse_clear(key, der);
+  OPENSSL_clear_free(room, ciphertext.size);
+  return problem != -SIGNER_NO_KEY ? problem : -SIGNER_BAD_DER;
+}
+
+static int parse_der_object(struct key* key, struct bytes der, const struct bytes* passphrase) {
+  struct encryption encryption;
+  struct bytes ciphertext;
+  const int problem = encryption_of_pkcs8(der, &encryption, &ciphertext);
+  if (problem == -SIGNER_NO_KEY) return parse_clear(key, der);
+  return problem != 0 ? problem : parse_encrypted(key, &encryption, ciphertext, passphrase);
 }
 
 /* A SEQUENCE that begins with the version 3 and another SEQUENCE. */
@@ -155,19 +119,23 @@ static bool is_pkcs12(struct bytes der) {
   return header < der.size && starts_with(from(der, der.data + header), "\x02\x01\x03\x30");
 }
 
-static int parse_der(struct key* key, struct bytes der) {
+static int parse_der(struct key* key, struct bytes der, const struct bytes* passphrase) {
   if (is_pkcs12(der)) return -SIGNER_PKCS12;
   while (der.size > 0 && der.data[0] == (V_ASN1_SEQUENCE | V_ASN1_CONSTRUCTED)) {
-    const size_t size = sequence_size(der);
-    if (size == 0) return -SIGNER_BAD_DER;
-    const int problem = parse_der_object(key, (struct bytes){der.data, size});
+    const struct bytes before = der;
+    struct bytes contents;
+    if (!take_value(&der, V_ASN1_SEQUENCE, &contents)) return -SIGNER_BAD_DER;
+    const int problem = parse_der_object(key, until(before, der.data), passphrase);
     if (problem != -SIGNER_NO_KEY) return problem;
-    der = from(der, der.data + size);
   }
   return -SIGNER_NO_KEY;
 }
 
-static int parse_base64(struct key* key, struct bytes text) {
+static int parse_pem_body(struct key* key, struct bytes text, const struct bytes* passphrase) {
+  struct encryption encryption;
+  const bool is_encrypted = find(text, "4,ENCRYPTED") != NULL;
+  const int header_problem = is_encrypted ? encryption_of_pem(&text, &encryption) : 0;
+  if (header_problem != 0) return header_problem;
   EVP_ENCODE_CTX* decoder = EVP_ENCODE_CTX_new();
   uint8_t* der = malloc(text.size + 1);
   int problem = -ENOMEM;
@@ -183,7 +151,9 @@ static int parse_base64(struct key* key, struct bytes text) {
     EVP_DecodeInit(decoder);
     if (EVP_DecodeUpdate(decoder, der, &size, der, size) >= 0 &&
         EVP_DecodeFinal(decoder, der + size, &rest) == 1) {
-      problem = parse_der_object(key, (struct bytes){der, (size_t)size + (size_t)rest});
+      const struct bytes decoded = {der, (size_t)size + (size_t)rest};
+      problem = is_encrypted ? parse_encrypted(key, &encryption, decoded, passphrase)
+                             : parse_der_object(key, decoded, passphrase);
     }
     OPENSSL_cleanse(der, text.size);
   }
@@ -192,16 +162,13 @@ static int parse_base64(struct key* key, struct bytes text) {
   return problem == -SIGNER_NO_KEY ? -SIGNER_BAD_DER : problem;
 }
 
-static int parse_pem_block(struct key* key, struct bytes label, struct bytes rest) {
+static int parse_pem_block(struct key* key, struct bytes label, struct bytes rest,
+                           const struct bytes* passphrase) {
   const uint8_t* end = find(rest, "-----END ");
   if (end == NULL) return -SIGNER_BAD_PEM;
-  const struct bytes body = until(rest, end);
-  if (equals(label, "ENCRYPTED PRIVATE KEY") || find(body, "4,ENCRYPTED") != NULL) {
-    return -SIGNER_ENCRYPTED;
-  }
   if (equals(label, "PRIVATE KEY") || equals(label, "RSA PRIVATE KEY") ||
-      equals(label, "EC PRIVATE KEY")) {
-    return parse_base64(key, body);
+      equals(label, "EC PRIVATE KEY") || equals(label, "ENCRYPTED PRIVATE KEY")) {
+    return parse_pem_body(key, until(rest, end), passphrase);
   }
   return equals(label, "OPENSSH PRIVATE KEY") ? -SIGNER_OPENSSH : -SIGNER_UNSUPPORTED;
 }
@@ -248,11 +215,10 @@ static struct block find_key_block(struct bytes file) {
   return best;
 }
 
-int key_parse(struct key* key, const uint8_t* file, size_t size) {
-  const struct bytes whole = {file, size};
+int key_parse(struct key* key, struct bytes whole, const struct bytes* passphrase) {
   const struct block block = find_key_block(whole);
   if (block.standing == COMMENTED_OUT) return -SIGNER_COMMENTED_OUT;
-  if (block.standing != ABSENT) return parse_pem_block(key, block.label, block.rest);
+  if (block.standing != ABSENT) return parse_pem_block(key, block.label, block.rest, passphrase);
   if (starts_with(whole, "\xff\xfe") || starts_with(whole, "\xfe\xff")) return -SIGNER_UTF16;
-  return parse_der(key, whole);
+  return parse_der(key, whole, passphrase);
 }

@@ -7,15 +7,21 @@
 
 /* Each returns -errno or a negated signer_problem if it fails. */
 enum signer_call {
-  SIGNER_LOAD,           /* (descriptor, signer_public_key* out): the key's handle */
-  SIGNER_FREE,           /* (handle) */
-  SIGNER_SIGN,           /* (signer_request*, input, input size, out, out size): the length */
-  SIGNER_PRIVILEGE_LEVEL /* (): the level at which the last signature was made */
+  SIGNER_LOAD,            /* (descriptor, signer_public_key* out): the key's handle */
+  SIGNER_FREE,            /* (handle) */
+  SIGNER_SIGN,            /* (signer_request*, input, input size, out, out size): the length */
+  SIGNER_PRIVILEGE_LEVEL, /* (): the level at which the last signature was made */
+  SIGNER_LOAD_WITH_FILE,  /* (as SIGNER_LOAD, a descriptor that has a passphrase on each line) */
+  SIGNER_LOAD_WITH_TEXT,  /* (as SIGNER_LOAD, a passphrase, its size) */
+  SIGNER_IS_SEALED        /* () */
 };
 
 enum signer_problem {
   SIGNER_NO_KEY = 1000,
   SIGNER_ENCRYPTED,
+  SIGNER_WRONG_PASSPHRASE,
+  SIGNER_BAD_PASSPHRASE_FILE,
+  SIGNER_UNSUPPORTED_ENCRYPTION,
   SIGNER_COMMENTED_OUT,
   SIGNER_UTF16,
   SIGNER_PKCS12,
@@ -36,6 +42,8 @@ enum signer_padding { SIGNER_PKCS1, SIGNER_PSS };
 enum {
   SIGNER_MAX_BYTES = 2048, /* of a modulus, a point or a signature */
   SIGNER_MAX_FILE = 1 << 20,
+  SIGNER_MAX_PASSPHRASE = 1024,     /* as in OpenSSL */
+  SIGNER_MAX_ITERATIONS = 10000000, /* of PBKDF2: seconds, for which signals wait */
   SIGNER_MAX_MESSAGE = 16 << 20
 };
 
