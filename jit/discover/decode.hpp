@@ -262,6 +262,13 @@ class Decoder {
         out_.reg = out_.fields.rm;
         return wide && out_.reg != no_reg && out_.reg != rsp ? Kind::pop : Kind::step;
       case ZYDIS_MNEMONIC_LEAVE: return wide ? Kind::leave : Kind::step;
+      case ZYDIS_MNEMONIC_XTEST: return cpu_has_transactions ? Kind::xtest : Kind::step;
+      case ZYDIS_MNEMONIC_BT:
+      case ZYDIS_MNEMONIC_BTC:
+      case ZYDIS_MNEMONIC_BTR:
+      case ZYDIS_MNEMONIC_BTS:
+        if (!out_.has_memory || out_.fields.reg == no_reg) break;
+        return out_.fields.reg != rsp ? Kind::bit_string : Kind::step;
       default: break;
     }
     const Encoded bare = reencode(out_, {}, at(rax));

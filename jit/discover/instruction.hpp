@@ -13,6 +13,8 @@ enum class Kind : u8 {
   copy,  // mov between 64-bit registers
   lea,
   string,
+  bit_string,    // bt and its kin on memory, with the bit's number in a register
+  xtest,         //
   push,          // of `reg`, of memory, or of `value`
   pop,           // into `reg`
   leave,         //
@@ -64,6 +66,9 @@ struct Fields {
   Reg rm = no_reg;
   Reg vvvv = no_reg;
 };
+
+// Whether xtest is an instruction here. It is set at start-up.
+constinit inline bool cpu_has_transactions = false;
 
 inline constexpr u32 kNoIndex = ~u32{0};
 
@@ -141,6 +146,8 @@ struct Instruction {
     return has_memory && address.base == no_reg && address.index == no_reg;
   }
   bool has_fixed_memory() const { return has_absolute_memory() && !thread_local_memory; }
+  // Of a bit string: its words have 2^n bits.
+  u32 word_order() const { return (layout.rex & 8) != 0 ? 6 : layout.operand_size ? 4 : 5; }
   RegSet all_registers() const {
     return reads | writes | (has_memory ? bit(address.base) | bit(address.index) : 0);
   }

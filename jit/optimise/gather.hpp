@@ -170,8 +170,8 @@ class Gatherer {
   static std::optional<i32> stack_change(const Instruction& instruction, i32 stack) {
     const Address address = instruction.address;
     if (instruction.has_memory && address.base == rsp &&
-        (instruction.kind == Kind::lea || address.index != no_reg ||
-         i64{stack} + address.displacement > -8)) {
+        (instruction.kind == Kind::lea || instruction.kind == Kind::bit_string ||
+         address.index != no_reg || i64{stack} + address.displacement > -8)) {
       return std::nullopt;
     }
     switch (instruction.kind) {

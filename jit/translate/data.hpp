@@ -2,6 +2,7 @@
 // Translates the instructions that do not branch.
 #pragma once
 
+#include "bit_strings.hpp"
 #include "guards.hpp"
 
 namespace privbox::jit {
@@ -16,6 +17,8 @@ class DataTranslator {
       case Kind::copy: copy(instruction); break;
       case Kind::lea: lea(instruction); break;
       case Kind::string: string(instruction); break;
+      case Kind::bit_string: BitStringTranslator(instruction, out_, guards_).write(); break;
+      case Kind::xtest: xtest(instruction); break;
       case Kind::push: push(instruction); break;
       case Kind::pop: pop(instruction.reg); break;
       case Kind::leave: leave(instruction); break;
@@ -83,6 +86,18 @@ class DataTranslator {
     out_.bytes(reencode(instruction, {}, {}));
     // Zydis does not list the pointers of cmps and scas as written.
     guards_.clobbered(instruction.writes | bit(rsi) | bit(rdi));
+  }
+
+  // glibc's string functions ask this where the CPU has transactions. The answer is no, since each
+  // way to a commit from here is a side exit, which aborts.
+  void xtest(const Instruction& instruction) {
+    constexpr u32 kOnlyZeroFlag = 0x4000;  // in ah
+    guards_.borrow(~bit(rax));
+    out_->cmp(x86::eax, x86::eax);  // for OF, which sahf leaves alone
+    out_->mov(x86::eax, kOnlyZeroFlag);
+    out_.bytes({0x9e});  // sahf
+    out_.mark(guards_.after(instruction.next()));
+    guards_.give_back();
   }
 
   void push(const Instruction& instruction) {

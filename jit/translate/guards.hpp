@@ -211,6 +211,16 @@ class Guards {
     return at(kScratch, address.displacement);
   }
 
+  // The register is safe whichever way the branch is predicted. Of the flags it keeps ZF.
+  void check(Reg reg) {
+    const Mark state = out_.last_mark();
+    out_->btr(gp(reg), 63);
+    out_.mark(state.checking(reg));
+    out_.jump_if(kIfCarry, failure(reg, borrowed_));
+    out_.mark(state);
+    safe_ |= bit(reg);
+  }
+
   // For implicit operands, which have to be safe where they are.
   void guard_in_place(RegSet pointers) {
     const auto for_each_unsafe = [&](auto guard_one) {
@@ -255,16 +265,6 @@ class Guards {
   Label failure(Reg cleared, RegSet borrowed) {
     failed_checks_.push_back({out_.new_label(), pc_, stack_delta_, cleared, borrowed});
     return failed_checks_.back().label;
-  }
-
-  // The register is safe whichever way the branch is predicted.
-  void check(Reg reg) {
-    const Mark state = out_.last_mark();
-    out_->btr(gp(reg), 63);
-    out_.mark(state.checking(reg));
-    out_.jump_if(kIfCarry, failure(reg, borrowed_));
-    out_.mark(state);
-    safe_ |= bit(reg);
   }
 
   // Keeps the flags, at a price that suits only what is rare. It makes nothing safe.

@@ -109,7 +109,12 @@ class Translator {
     Liveness(region, known_, options).solve();
     find_ordinary_system_calls(region);
     const auto count = static_cast<u32>(region.instructions.size());
-    return write_image(count + region.new_entries.size(), 2 * count, [&](Emitter& out) {
+    u64 pieces = count + region.new_entries.size();
+    for (const Instruction& instruction : region.instructions) {
+      if (instruction.kind == Kind::bit_string)
+        pieces += BitStringTranslator::kMostBytes / kMaxGrowth;
+    }
+    return write_image(pieces, 2 * count, [&](Emitter& out) {
       RegionWriter(region, out, entries_, known_, routines_, options, profile).write();
       for (const u64 pc : region.new_entries) {
         if (has_entry(pc)) continue;

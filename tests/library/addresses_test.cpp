@@ -24,6 +24,8 @@ USE(indexed_with_flags, "mov (%rdi, %rsi, 8), %rax; sete %cl");
 USE(displaced_with_flags, "mov %rdi, %r10; mov (%r10), %rax; sete %cl");
 USE(after_prefetch, "prefetcht0 (%rdi); mov (%rdi), %rax; sete %cl");
 USE(string_with_flags, "mov $1, %ecx; rep stosb; sete %cl");
+USE(bit_string, "mov $-70, %r10; lock bts %r10, (%rdi)");
+USE(bit_string_from_rbp, "mov %rsp, %rbp; mov $1 << 62, %rsi; bt %rsi, (%rbp)");
 USE(through_rbp, "mov %rdi, %rbp; mov (%rbp), %rax");
 USE(through_rbp_indexed, "mov %rdi, %rbp; mov (%rbp, %rsi), %rax");
 USE(through_rbp_with_flags, "mov %rdi, %rbp; mov (%rbp), %rax; sete %cl");
@@ -52,6 +54,8 @@ const std::array kUses = {NAMED(load),
                           NAMED(displaced_with_flags),
                           NAMED(after_prefetch),
                           NAMED(string_with_flags),
+                          NAMED(bit_string),
+                          NAMED(bit_string_from_rbp),
                           NAMED(through_rbp),
                           NAMED(through_rbp_indexed),
                           NAMED(through_rbp_with_flags),

@@ -65,6 +65,34 @@ class Generator {
     return made;
   }
 
+  // bt, bts, btr or btc of a bit within 250 bytes of its operand.
+  Case make_bit_string(CodeArena& arena) {
+    for (;;) {
+      Bytes bytes;
+      for (const std::uint8_t prefix : {0x66, 0xf0}) {
+        if (random_() % 2 == 0) bytes.push_back(prefix);
+      }
+      const std::uint64_t rex = 0x40 | random_() % 16;
+      const std::uint64_t modrm = random_() % 0xc0;
+      for (const std::uint64_t byte : {rex, 0x0fUL, 0xa3 + 8 * (random_() % 4), modrm})
+        bytes.push_back(byte);
+      while (bytes.size() < 15) bytes.push_back(random_());
+      Decoded decoded{};
+      if (!decode(bytes, decoded)) continue;
+      bytes.resize(decoded.instruction.length);
+      const auto number = static_cast<int>((modrm >> 3 & 7) | (rex & 4) << 1);
+      const auto& word = decoded.operands[0].mem;
+      if (number == 4 || number == number_of(word.base) || number == number_of(word.index) ||
+          word.base == ZYDIS_REGISTER_NONE) {
+        continue;
+      }
+      Case made = make(bytes, arena);
+      const std::uint64_t unused = ~0UL << (decoded.instruction.operand_width - 1) << 1;
+      made.state.regs[number] = (random_() % 4000 - 2000) ^ (random_() & unused);
+      return made;
+    }
+  }
+
   void fill(Memory& bytes) { std::ranges::generate(bytes, std::ref(random_)); }
 
  private:
@@ -201,6 +229,23 @@ TEST(Differential, EveryAllowedForm) {
   EXPECT_GT(forms, 5000);
   EXPECT_GT(completed, faulted);
   EXPECT_EQ(failures, 0);
+}
+
+TEST(Differential, BitStrings) {
+  Generator generator(1);
+  CodeArena arena;
+  std::vector<Case> cases(wants_ring_0() ? 200 : 2000);
+  for (Case& test : cases) test = generator.make_bit_string(arena);
+  arena.commit();
+  Memory contents;
+  generator.fill(contents);
+  std::size_t completed = 0;
+  for (const Case& test : cases) {
+    const Outcome native = run(test, contents);
+    ASSERT_EQ(difference(native, privbox::boxed<run>(test, contents)), "") << hex(test.bytes);
+    completed += native.state.signal == 0 ? 1 : 0;
+  }
+  EXPECT_GT(completed, cases.size() * 9 / 10);
 }
 
 }  // namespace

@@ -91,6 +91,12 @@ stepped_begin:
   cmp %r10, %r11
   mov (%r9, %r10, 8), %r11
   setne %dl
+  mov $77, %r10d
+  lock btc %r10, (%r9)
+  setc %dl
+  mov $-51, %edx
+  btc %edx, 16(%r9)
+  setc %dl
   xchg %r10, %r11
   mulx %r9, %r10, %r11
   mov %ah, -8(%rsp)

@@ -72,6 +72,12 @@ class BadAddress {
     const Address operand = instruction.address;
     const auto value = [this](Reg reg) { return reg != no_reg ? native_.regs[reg] : 0; };
     address_ = value(operand.base) + (value(operand.index) << operand.shift) + operand.displacement;
+    if (instruction.kind == jit::Kind::bit_string) {
+      const u32 order = instruction.word_order();
+      const u32 unused = 64 - (1U << order);
+      const i64 number = static_cast<i64>(value(instruction.fields.reg) << unused) >> unused;
+      address_ += number >> order << (order - 3);
+    }
     if (instruction.thread_local_memory) address_ += context.base - context_tls_offset();
     if (address_ < kPage && trap == kPageFault && static_cast<i64>(value(operand.base)) < 0) {
       kind_ = Kind::clamped;

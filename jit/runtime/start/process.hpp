@@ -28,6 +28,7 @@ inline Failure check_processor() {
   if ((basic[2] & bit_OSXSAVE) == 0 || (extended[1] & bit_BMI2) == 0) {
     return fail(EOPNOTSUPP, "this CPU lacks BMI2 or XSAVE");
   }
+  cpu_has_transactions = (extended[1] & (bit_HLE | bit_RTM)) != 0;
   return has_shadow_stack() ? shadow_stack_failure() : Failure{};
 }
 
