@@ -132,7 +132,7 @@ class AddressMap {
   const Value* find(u64 address) const {
     if (cells_.empty()) return nullptr;
     const Cell& cell = cells_[position(address)];
-    return cell.key != 0 ? &cell.value : nullptr;
+    return cell.is_taken() ? &cell.value : nullptr;
   }
 
   Value& operator[](u64 address) {
@@ -146,32 +146,35 @@ class AddressMap {
   template <class Visit>
   void for_each(Visit visit) const {
     for (const Cell& cell : cells_) {
-      if (cell.key != 0) visit(cell.key ^ kNever, cell.value);
+      if (cell.is_taken()) visit(cell.key ^ kNever, cell.value);
     }
   }
   template <class Visit>
   void for_each(Visit visit) {
     for (Cell& cell : cells_) {
-      if (cell.key != 0) visit(cell.key ^ kNever, cell.value);
+      if (cell.is_taken()) visit(cell.key ^ kNever, cell.value);
     }
   }
 
-  template <class Predicate>
-  void erase_if(Predicate is_unwanted) {
-    AddressMap kept;
-    for_each([&](u64 address, const Value& value) {
-      if (!is_unwanted(address)) kept[address] = value;
-    });
-    *this = std::move(kept);
+  // The addresses in [start, end), in a time that does not depend on the others.
+  void move_to(AddressMap& other, u64 start, u64 end) {
+    for (u64 address = start; address != end && !cells_.empty(); ++address) {
+      Cell& cell = cells_[position(address)];
+      if (cell.is_taken()) other[address] = std::exchange(cell, {kGone, {}}).value;
+    }
   }
 
  private:
-  // The one address that cannot be a key, so that zeroed cells are empty and 0 can be one.
+  // This address and the one before cannot be keys, so that zeroed cells are empty and 0 can be
+  // one.
   static constexpr u64 kNever = 0x5a5a5a5a5a5a5aff;
+  static constexpr u64 kGone = 1;  // a search goes on past such a cell
 
   struct Cell {
     u64 key;
     Value value;
+
+    bool is_taken() const { return key > kGone; }
   };
 
   std::size_t position(u64 address) const {
@@ -179,17 +182,19 @@ class AddressMap {
     const u64 hash = ((address >> 6) * 0x9e3779b97f4a7c15 >> 32) + (address & 63) / 2;
     const std::size_t mask = cells_.size() - 1;
     std::size_t at = hash & mask;
+    std::size_t gone = cells_.size();
     for (u64 step = 1; cells_[at].key != 0 && cells_[at].key != (address ^ kNever); ++step) {
+      if (cells_[at].key == kGone) gone = at;
       at = (at + step) & mask;
     }
-    return at;
+    return cells_[at].key == 0 && gone != cells_.size() ? gone : at;
   }
 
   void grow() {
     Vector<Cell> old(std::max<std::size_t>(256, 4 * cells_.size()));
     old.swap(cells_);
     for (const Cell& cell : old) {
-      if (cell.key != 0) cells_[position(cell.key ^ kNever)] = cell;
+      if (cell.is_taken()) cells_[position(cell.key ^ kNever)] = cell;
     }
   }
 

@@ -23,6 +23,13 @@ class CodeSource {
   // A function that ends the process, and so is not worth translating ahead of time.
   virtual bool is_fatal(u64 function) = 0;
 
+  // For a source whose code can change or go: a translation is right only while these bytes stay,
+  virtual void rely_on(u64 /*address*/, u64 /*size*/) {}
+  // and while that of the target of each direct branch does.
+  virtual void note_branch(u64 /*from*/, u64 /*to*/) {}
+  // The address of a word that is 0 while an entry for `pc` may be taken, or 0 if it always may.
+  virtual u64 latch_of(u64 /*pc*/) { return 0; }
+
  protected:
   ~CodeSource() = default;
 };

@@ -5,6 +5,8 @@
 #include "../../base/symbols.hpp"
 #include "../common/containers.hpp"
 #include "code_source.hpp"
+#include "mappings.hpp"
+#include "plugins.hpp"
 #include "unloading.hpp"
 
 namespace privbox::jit {
@@ -29,7 +31,7 @@ class ProcessCode final : public CodeSource {
     const Object object = Object::at(pc);
     Range code = object.segment(pc, PT_LOAD, PF_R | PF_W | PF_X, PF_R | PF_X);
     if (code.empty() || code.end >> 47 != 0) return {};  // a Mark has no room for such an address
-    if (!is_permanent(object.map) && !UnloadWatch::watch(pc)) return {};
+    if (!is_permanent(object.map) && !admits_plugin(pc)) return {};
     for (const Range& changed : changing_.items()) {
       if (changed.contains(pc)) return {};
       if (changed.end <= pc) code.start = std::max(code.start, changed.end);
@@ -70,7 +72,62 @@ class ProcessCode final : public CodeSource {
 
   bool is_fatal(u64 function) override { return std::ranges::count(fatal_, function) != 0; }
 
-  void note_unloading() { last_code_ = {}; }
+  void rely_on(u64 address, u64 size) override {
+    for (const u64 page : {address / kPage, (address + size - 1) / kPage}) {
+      if (page != last_page_) pages_read_[last_page_ = page] = true;
+    }
+    if (Plugin* plugin = plugin_at(address)) plugin->note_read(address, size);
+  }
+
+  void note_branch(u64 from, u64 to) override {
+    Plugin* plugin = plugin_at(from);
+    if (plugin == nullptr || plugin->range.contains(to)) return;
+    const Plugin* other = plugins_.loaded_at(to);
+    if (other != nullptr && std::ranges::count(plugin->needs, address_of(other->latch)) == 0) {
+      plugin->needs.push_back(address_of(other->latch));
+    }
+  }
+
+  u64 latch_of(u64 pc) override {
+    const Plugin* plugin = plugin_at(pc);
+    return plugin != nullptr ? address_of(plugin->latch) : 0;
+  }
+
+  // Whether any translation was made from bytes in `range`.
+  bool is_relied_on(Range range) const {
+    bool found = false;
+    pages_read_.for_each([&](u64 page, bool /*read*/) {
+      found |= range.overlaps({page * kPage, (page + 1) * kPage});
+    });
+    return found;
+  }
+
+  void note_all_forgotten() {
+    pages_read_ = {};
+    last_page_ = 0;
+    plugins_.clear();
+  }
+
+  void note_translated(u64 pc, u64 code_bytes) {
+    if (Plugin* plugin = plugins_.loaded_at(pc)) plugin->code_bytes += code_bytes;
+  }
+
+  // Shuts the entries of the object that starts at `start`. Null if it has none.
+  Plugin* unload(u64 start) {
+    last_code_ = {};
+    return plugins_.unload(start);
+  }
+
+  // If the object at `pc` was here before, `take_back` gets what was translated then.
+  template <class TakeBack>
+  void revive(u64 pc, TakeBack take_back) {
+    const auto is_trusted = [this](Range range) {
+      const Range object = object_range(range.start);
+      return object.start == range.start && object.end == range.end && !is_changing(range) &&
+             UnloadWatch::watch(range.start);
+    };
+    plugins_.revive_at(pc, is_trusted, take_back);
+  }
 
   void inherit(const ProcessCode& parent) { changing_.append(parent.changing_.items()); }
 
@@ -79,7 +136,12 @@ class ProcessCode final : public CodeSource {
     for (const Range& changed : changing_.items()) {
       if (changed.contains(range.start, range.end - range.start)) return false;
     }
-    changing_.append({&range, 1});
+    const std::span<Range> all = changing_.items();
+    if (!all.empty() && all.back().start <= range.end && range.start <= all.back().end) {
+      all.back() = {std::min(all.back().start, range.start), std::max(all.back().end, range.end)};
+    } else {
+      changing_.append({&range, 1});
+    }
     last_code_ = {};
     return true;
   }
@@ -87,6 +149,22 @@ class ProcessCode final : public CodeSource {
  private:
   bool is_permanent(const void* map) const {
     return map == vdso_ || std::ranges::count(permanent_, map) != 0;
+  }
+
+  bool admits_plugin(u64 pc) {
+    if (plugins_.loaded_at(pc) != nullptr) return true;
+    return !plugins_.have_wasted_too_much() && UnloadWatch::watch(pc);
+  }
+
+  // Null in an object that stays. The object must be watched.
+  Plugin* plugin_at(u64 address) {
+    if (last_permanent_.contains(address)) return nullptr;
+    if (Plugin* plugin = plugins_.loaded_at(address)) return plugin;
+    const Range object = object_range(address);
+    if (object.empty()) return nullptr;
+    if (!is_permanent(object_at(address))) return &plugins_.add(object);
+    last_permanent_ = object;
+    return nullptr;
   }
 
   // What lazy binding will probably choose. The translated code checks, so scopes are simplified.
@@ -107,7 +185,11 @@ class ProcessCode final : public CodeSource {
   const void* vdso_ = object_at(getauxval(AT_SYSINFO_EHDR));
   Vector<u64> fatal_ = vector_with_room<u64>(8);
   Log<Range> changing_{0x10000};
+  Plugins plugins_;
+  AddressMap<bool> pages_read_;  // by number
   Range last_code_;
+  Range last_permanent_;
+  u64 last_page_ = 0;
 };
 
 }  // namespace privbox::jit

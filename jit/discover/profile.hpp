@@ -32,7 +32,25 @@ class Profile {
     bool optimised = false;
   };
 
-  const Block* find(u64 pc) const { return blocks_.find(pc); }
+  struct Cases {
+    u32 first = 0;
+    u32 count = 0;
+  };
+
+  // By address. Their words are never used for others, since a thread may still be in the old code.
+  struct Notes {
+    AddressMap<Block> blocks;
+    AddressMap<u64> call_sites;
+    AddressMap<Cases> switches;
+
+    void move_to(Notes& other, u64 start, u64 end) {
+      blocks.move_to(other.blocks, start, end);
+      call_sites.move_to(other.call_sites, start, end);
+      switches.move_to(other.switches, start, end);
+    }
+  };
+
+  const Block* find(u64 pc) const { return notes_.blocks.find(pc); }
 
   Heat heat_of(u64 pc) const {
     const Block* block = find(pc);
@@ -40,32 +58,32 @@ class Profile {
   }
 
   u64 add_counter(u64 pc, Role role) {
-    blocks_[pc] = {new_word(), {}, role};
+    notes_.blocks[pc] = {new_word(), {}, role};
     return find(pc)->counter;
   }
 
   void note_entrance(u64 pc) {
-    if (find(pc) != nullptr) blocks_[pc].role = std::max(find(pc)->role, Role::entrance);
+    if (find(pc) != nullptr) notes_.blocks[pc].role = std::max(find(pc)->role, Role::entrance);
   }
 
   // The address of the word in which the indirect call at `pc` leaves its target.
-  u64 add_call_site(u64 pc) { return call_sites_[pc] = new_word(); }
+  u64 add_call_site(u64 pc) { return notes_.call_sites[pc] = new_word(); }
 
   u64 last_target(u64 pc) const {
-    const u64* word = call_sites_.find(pc);
+    const u64* word = notes_.call_sites.find(pc);
     return word != nullptr ? read(*word) : 0;
   }
 
   // The calls for one switch come in a row.
   void add_case(u64 jump, u64 target) {
-    Cases& cases = switches_[jump];
+    Cases& cases = notes_.switches[jump];
     if (cases.first + cases.count != targets_.size()) cases = {static_cast<u32>(targets_.size())};
     targets_.push_back(target);
     ++cases.count;
   }
 
   std::span<const u64> cases_of(u64 jump) const {
-    const Cases* cases = switches_.find(jump);
+    const Cases* cases = notes_.switches.find(jump);
     if (cases == nullptr) return {};
     return std::span(targets_).subspan(cases->first, cases->count);
   }
@@ -74,7 +92,7 @@ class Profile {
   bool promote(u64 ticks) {
     bool any = false;
     ++round_;
-    blocks_.for_each([&](u64 /*pc*/, Block& block) {
+    notes_.blocks.for_each([&](u64 /*pc*/, Block& block) {
       const u64 count = read(block.counter);
       const u64 least = ticks / (block.role == Role::block ? kTicksPerHotBlock : kTicksPerHotHead);
       if (block.optimised || (count <= least && !block.heat.is_hot())) return;
@@ -88,30 +106,19 @@ class Profile {
   // A loop whose counter is negative goes through the table, so that must have a new entry for it.
   void note_optimised(u64 pc, bool has_entry) {
     if (find(pc) == nullptr) return;
-    Block& block = blocks_[pc];
+    Block& block = notes_.blocks[pc];
     block.optimised = true;
     if (has_entry) __atomic_store_n(pointer_to<u64>(block.counter), u64{1} << 63, __ATOMIC_RELAXED);
   }
 
   template <class Visit>
   void for_each_block(Visit visit) const {
-    blocks_.for_each(visit);
+    notes_.blocks.for_each(visit);
   }
 
-  // Their words are never used again, since a thread may still be in the old code.
-  template <class Predicate>
-  void forget(Predicate is_stale) {
-    blocks_.erase_if(is_stale);
-    call_sites_.erase_if(is_stale);
-    switches_.erase_if(is_stale);
-  }
+  Notes& notes() { return notes_; }
 
  private:
-  struct Cases {
-    u32 first = 0;
-    u32 count = 0;
-  };
-
   static constexpr u64 kTicksPerHotBlock = 50000;
   static constexpr u64 kTicksPerHotHead = 5000;
   static constexpr u64 kTicksPerBusyBlock = 2000;
@@ -126,9 +133,7 @@ class Profile {
     return address_of(&words_.back().emplace_back());
   }
 
-  AddressMap<Block> blocks_;
-  AddressMap<u64> call_sites_;
-  AddressMap<Cases> switches_;
+  Notes notes_;
   Vector<u64> targets_;
   Vector<Vector<u64>> words_;
   u32 round_ = 0;

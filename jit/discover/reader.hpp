@@ -13,6 +13,8 @@ class Reader {
 
   Instruction read(u64 pc, u64 end) {
     Instruction instruction = decoder_.decode(pc, end);
+    // Whatever the translator notes by address, it notes at one that it has relied on.
+    source_.rely_on(pc, std::max<u64>(instruction.length, 1));
     if (instruction.length == 0) return instruction;
     if (starts_restartable_sequence(instruction)) instruction.stop(Exit::foreign);
     if (instruction.is_indirect() && instruction.has_fixed_memory()) read_slot(instruction);
@@ -33,11 +35,16 @@ class Reader {
            is_sequence_descriptor(source.imm.value.u, instruction.pc, source_);
   }
 
-  bool is_bound(u64 slot) { return source_.is_constant(slot, 8) && peek<u64>(slot) != 0; }
+  // What `slot` holds for good, or 0.
+  u64 bound_target(u64 slot) {
+    const u64 target = source_.is_constant(slot, 8) ? peek<u64>(slot) : 0;
+    if (target != 0) source_.rely_on(slot, 8);
+    return target;
+  }
 
   void read_slot(Instruction& branch) {
-    if (is_bound(branch.absolute)) {
-      branch.make_direct(peek<u64>(branch.absolute));
+    if (const u64 target = bound_target(branch.absolute)) {
+      branch.make_direct(target);
     } else {
       branch.target = source_.guess_target(branch.pc, branch.absolute);
     }
@@ -51,8 +58,10 @@ class Reader {
     u64 pc = past_endbr64(callee);
     if (peek<u8>(pc) == kBndPrefix) ++pc;
     if (peek<u16>(pc) != kJumpThroughSlot) return callee;
-    const u64 slot = pc + 6 + peek<i32>(pc + 2);
-    return is_bound(slot) ? peek<u64>(slot) : callee;
+    const u64 target = bound_target(pc + 6 + peek<i32>(pc + 2));
+    if (target == 0) return callee;
+    source_.rely_on(callee, pc + 6 - callee);
+    return target;
   }
 
   CodeSource& source_;

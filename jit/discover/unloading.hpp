@@ -50,13 +50,12 @@ class UnloadWatch {
     return slots_[slot].range;
   }
 
-  // For an object that goes without its DT_FINI, as one does whose dlopen fails.
-  static bool release_within(Range range) {
+  // For an object that goes without its DT_FINI, as one does whose dlopen fails. Empty if none.
+  static Range release_within(Range range) {
     const auto slot = std::ranges::find_if(slots_, [range](const Slot& watched) {
       return watched.map != nullptr && watched.range.overlaps(range);
     });
-    if (slot != slots_.end()) release(slot - slots_.begin());
-    return slot != slots_.end();
+    return slot != slots_.end() ? release(slot - slots_.begin()) : Range{};
   }
 
  private:

@@ -3,12 +3,15 @@
 // bits: it leads to the newest entry, and each entry passes what is not its own to the one before.
 #pragma once
 
+#include "../discover/code_source.hpp"
 #include "image.hpp"
 
 namespace privbox::jit {
 
 class Entries {
  public:
+  explicit Entries(CodeSource& source) : source_(source) {}
+
   // Writes an entry for `pc`. It keeps the flags, and falls through with the program at `pc`.
   void emit(Emitter& out, u64 pc) {
     u32& newest = newest_[pc & 0xffff];
@@ -18,6 +21,11 @@ class Entries {
     out.mark(Mark::in_context(bit(rcx)));
     out.entry();
     out->mov(x86::rcx, memory(kPcHome));
+    if (const u64 latch = source_.latch_of(pc)) {
+      out.constant(kScratch, latch);
+      out->mov(x86::r11, memory(at(kScratch)));
+      out->lea(x86::rcx, memory({rcx, kScratch}));
+    }
     if (pc <= INT32_MAX) {
       out->lea(x86::rcx, memory(at(rcx, -static_cast<i64>(pc))));
     } else {
@@ -31,6 +39,8 @@ class Entries {
     out.mark(Mark::boxed(pc));
   }
 
+  void clear() { newest_.assign(newest_.size(), 0); }
+
   void begin_image(u32 start) {
     image_start_ = start;
     changed_.clear();
@@ -41,6 +51,7 @@ class Entries {
   }
 
  private:
+  CodeSource& source_;
   Vector<u32> newest_ = Vector<u32>(0x10000);
   Vector<u32> changed_;
   u32 image_start_ = 0;

@@ -8,6 +8,7 @@
 
 #include "../discover/discover.hpp"
 #include "../discover/liveness.hpp"
+#include "../discover/plugins.hpp"
 #include "../optimise/gather.hpp"
 #include "../optimise/layout.hpp"
 #include "region_writer.hpp"
@@ -67,27 +68,23 @@ class Translator {
   // An image that empties the table, after which nothing translated so far is found again.
   Image forget_all() {
     known_ = {};
-    entries_ = {};
-    profile_.forget([](u64 /*pc*/) { return true; });
+    entries_.clear();
+    profile_.notes() = {};
     return {end_, 0, PRIVBOX_IMAGE_RESET};
   }
 
-  // An image that hides the entries for the addresses that `is_stale`. No other code may branch to
-  // those directly. A chain cannot be cut, so each gets a newer entry that leads out of the box.
-  template <class Predicate>
-  std::optional<Image> forget(Predicate is_stale) {
-    Vector<u64> stale;
-    known_.for_each([&](u64 pc, const Translated& translated) {
-      if (translated.entry != 0 && is_stale(pc)) stale.push_back(pc);
-    });
-    known_.erase_if(is_stale);
-    profile_.forget(is_stale);
-    return write_image(stale.size(), 0, [&](Emitter& out) {
-      for (const u64 pc : stale) {
-        entries_.emit(out, pc);
-        out.jump(routines_.exit(Exit::untranslated));
-      }
-    });
+  // For a plug-in that goes, and one that comes back. Only its like branch to it directly.
+  void set_aside(Plugin& plugin) {
+    for (const Range piece : plugin.read) {
+      known_.move_to(plugin.known, piece.start, piece.end);
+      profile_.notes().move_to(plugin.notes, piece.start, piece.end);
+    }
+  }
+  void take_back(Plugin& plugin) {
+    for (const Range piece : plugin.read) {
+      plugin.known.move_to(known_, piece.start, piece.end);
+      plugin.notes.move_to(profile_.notes(), piece.start, piece.end);
+    }
   }
 
  private:
@@ -113,6 +110,10 @@ class Translator {
     for (const Instruction& instruction : region.instructions) {
       if (instruction.kind == Kind::bit_string)
         pieces += BitStringTranslator::kMostBytes / kMaxGrowth;
+      const Kind kind = instruction.kind;
+      if (kind == Kind::call || kind == Kind::inlined_call || kind == Kind::jump) {
+        if (instruction.length != 0) source_.note_branch(instruction.pc, instruction.target);
+      }
     }
     return write_image(pieces, 2 * count, [&](Emitter& out) {
       RegionWriter(region, out, entries_, known_, routines_, options, profile).write();
@@ -145,7 +146,7 @@ class Translator {
   Translations known_;
   Profile profile_;
   Vector<std::pair<u64, bool>> optimised_;
-  Entries entries_;
+  Entries entries_{source_};
 };
 
 }  // namespace privbox::jit

@@ -51,29 +51,31 @@ class Box {
   // `pc` must lie in code().
   Failure translate(u64 pc, u32 budget) {
     if (translator_.has_entry(pc)) return {};
+    code_.revive(pc, [this](Plugin& plugin) { translator_.take_back(plugin); });
+    if (translator_.has_entry(pc)) return {};
     translator_.options.budget = budget;
     const u32 start = twin_.code_end();
     const Failure failure = install(translator_.translate(pc));
+    code_.note_translated(pc, twin_.code_end() - start);
     if (twin_.code_end() - start > kLargeImage) PagePool::release();
     return failure;
   }
 
   Failure forget_translations() {
     epoch_.fetch_add(1, std::memory_order_relaxed);
-    thunks_ = {};
+    code_.note_all_forgotten();
     ticks_ = 0;
     rounds_ /= 2;
     return install(translator_.forget_all());
   }
 
   Failure distrust(Range range) {
-    return code_.note_changing(range) ? forget_translations() : Failure{};
+    const bool is_stale = code_.note_changing(range) && code_.is_relied_on(range);
+    return is_stale ? forget_translations() : Failure{};
   }
 
-  Failure forget_object(Range object) {
-    thunks_ = {};
-    code_.note_unloading();
-    return install(translator_.forget([object](u64 pc) { return object.contains(pc); }));
+  void forget_object(Range object) {
+    if (Plugin* plugin = code_.unload(object.start)) translator_.set_aside(*plugin);
   }
 
   // A tick is a function call or a turn of a loop, in code that is not optimised.
@@ -89,7 +91,9 @@ class Box {
     // An earlier round may have passed over this code, as one that could be unloaded.
     if (!has_news && (!profile.heat_of(pc).is_hot() || profile.find(pc)->optimised)) return {};
     rounds_ = std::min(rounds_ + 1, kMaxRounds);
+    const u32 start = twin_.code_end();
     const Failure failure = install(translator_.optimise(pc));
+    code_.note_translated(pc, twin_.code_end() - start);
     if (!failure) translator_.redirect_loops();
     PagePool::release();
     return failure;
@@ -102,16 +106,29 @@ class Box {
 
   // These return the address of a thunk, or 0 if there can be none.
   u64 step_thunk(u64 pc) {
-    return thunk(pc, [&](ThunkWriter&& writer) {
-      const Range code = code_.code_at(pc);
-      return code.empty() ? std::nullopt : std::move(writer).step(pc, code.end);
-    });
+    const Range code = code_.code_at(pc);
+    if (code.empty()) return 0;
+    Bytes bytes{};
+    std::memcpy(bytes.data(), pointer_to<void>(pc), std::min(sizeof bytes, code.end - pc));
+    // Plug-ins that take turns at one address keep a thunk each.
+    constexpr u64 kMixer = 0x9e3779b97f4a7c15;
+    const u64 key = pc | (bytes[0] * kMixer + bytes[1]) * kMixer >> 49 << 47;
+    return thunk(key, bytes,
+                 [&](ThunkWriter&& writer) { return std::move(writer).step(pc, code.end); });
   }
   u64 clone_thunk(u64 pc, const void* alive) {
-    return thunk(~pc, [&](ThunkWriter&& writer) { return std::move(writer).clone(pc, alive); });
+    return thunk(~pc, {}, [&](ThunkWriter&& writer) { return std::move(writer).clone(pc, alive); });
   }
 
  private:
+  using Bytes = std::array<u64, 2>;  // as many as any instruction has
+
+  // Good for as long as its address holds the same bytes.
+  struct Thunk {
+    u64 address;
+    Bytes bytes;
+  };
+
   static constexpr u32 kLargeImage = 32 * kPage;
   static constexpr u64 kMaxTicksPerExit = 50000;
   static constexpr u32 kMaxRounds = 30;
@@ -137,12 +154,15 @@ class Box {
   }
 
   template <class Write>
-  u64 thunk(u64 key, Write write) {
-    if (const u64* known = thunks_.find(key)) return *known;
+  u64 thunk(u64 key, Bytes bytes, Write write) {
+    const Thunk* known = thunks_.find(key);
+    if (known != nullptr && known->bytes == bytes) return known->address;
     if (next_thunk_ == PRIVBOX_SIZE) return 0;
     const std::optional<Image> image = write(ThunkWriter(next_thunk_, doors_));
-    if (!image || twin_.write_code(*image)) return thunks_[key] = 0;
-    return thunks_[key] = address(std::exchange(next_thunk_, next_thunk_ + kPage));
+    const bool is_written = image && !twin_.write_code(*image);
+    const u64 start = is_written ? address(std::exchange(next_thunk_, next_thunk_ + kPage)) : 0;
+    thunks_[key] = {start, bytes};
+    return start;
   }
 
   Mode mode_;
@@ -151,7 +171,7 @@ class Box {
   Doors doors_{};
   ProcessCode code_;
   Translator translator_{code_, context_tls_offset()};
-  AddressMap<u64> thunks_;
+  AddressMap<Thunk> thunks_;
   u64 warm_up_;
   u64 ticks_ = 0;
   u32 rounds_ = 0;

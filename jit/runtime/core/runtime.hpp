@@ -185,6 +185,7 @@ class Runtime {
   // verifying it all again.
   Failure take_over() {
     new (&threads_) Threads;
+    new (&stacks_) RuntimeStacks;
     new (&exits_) SideExits(&own_->generation, prices_);
     new (&perf_map_) PerfMap;
     const bool reusable =
@@ -200,7 +201,7 @@ class Runtime {
     if (context.generation == own_->generation) return {};
     roll.note_boxed();
     Thread* thread = Thread::current();
-    threads_.add(thread != nullptr ? *thread : Thread::create());
+    threads_.add(thread != nullptr ? *thread : Thread::create(stacks_));
     *pointer_to<u64>(context.floor) = box_->address(PRIVBOX_EMPTY);
     Thread::current()->ledger.give_ticks(box_->ticks_per_exit());
     context.generation = own_->generation;
@@ -217,10 +218,11 @@ class Runtime {
     if (Thread::current() == nullptr) return;
     const SignalsBlocked blocked;
     const std::lock_guard locked(runtime.own_->lock);
+    if (runtime.is_inherited()) new (&runtime.stacks_) RuntimeStacks;
     if (context.generation == runtime.own_->generation) {
       unless_out_of_memory([&] { return runtime.threads_.remove(*Thread::current()), Failure{}; });
     }
-    Thread::destroy_current();
+    Thread::destroy_current(runtime.stacks_);
   }
 
   static void on_unload(u32 slot) {
@@ -237,7 +239,7 @@ class Runtime {
       lost_code_ = is_inherited();
       if (lost_code_) return;
     }
-    change([&] { return box_->forget_object(object); });
+    change([&] { return box_->forget_object(object), Failure{}; });
   }
 
   // A seccomp filter may answer the call with SIGSYS, which would kill if it were blocked.
@@ -280,6 +282,7 @@ class Runtime {
   std::optional<Prices> prices_ = tuning_.weighs ? std::optional(measure_prices()) : std::nullopt;
   Box* box_ = nullptr;
   Threads threads_;
+  RuntimeStacks stacks_;
   SideExits exits_{&own_->generation, prices_};
   PerfMap perf_map_;
   bool wants_perf_map_ = PerfMap::is_wanted();

@@ -98,8 +98,8 @@ class SideExits {
     const SystemCall call = pending_system_call();
     if (object_range(context.homes.pc).start == _r_debug.r_ldbase) {
       const Range range{call.arguments[0], call.arguments[0] + call.arguments[1]};
-      const bool unloads = call.number == SYS_munmap && UnloadWatch::release_within(range);
-      return unloads ? box.forget_object(range) : Failure{};
+      if (call.number == SYS_munmap) box.forget_object(UnloadWatch::release_within(range));
+      return {};
     }
     Failure failure;
     for_each_distrusted(call, [&](Range range) {

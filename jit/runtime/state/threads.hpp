@@ -2,17 +2,14 @@
 // What each thread that enters a box needs: the runtime's stack, and a place in the counts.
 #pragma once
 
-#include <unistd.h>
-
-#include <boost/context/protected_fixedsize_stack.hpp>
 #include <boost/intrusive/list.hpp>
-#include <csignal>
 
 #include "../../common/containers.hpp"
 #include "../../common/context.hpp"
 #include "../../common/verifier.hpp"
 #include "../../discover/code_source.hpp"
 #include "../auto/ledger.hpp"
+#include "stacks.hpp"
 
 namespace privbox::jit {
 
@@ -26,19 +23,13 @@ struct Counts {
   }
 };
 
-// Holds a frame for each signal, should all come at once, or a handler that has no stub.
-inline u64 runtime_stack_size() {
-  constexpr u64 kHandling = 1536;
-  return std::max(64 * kPage, NSIG * (sysconf(_SC_MINSIGSTKSZ) + kHandling) + 4 * kPage);
-}
-
 // Lies in the last page of the thread's runtime stack, above the room for xsave.
 struct Thread
     : boost::intrusive::list_base_hook<boost::intrusive::link_mode<boost::intrusive::normal_link>> {
   static constexpr u64 kOffsetInPage = 0xb00;
 
   Context* owner = &context;
-  boost::context::stack_context stack;
+  RuntimeStack stack;
   Ledger ledger;
 
   // Null before the calling thread's first entry.
@@ -46,24 +37,25 @@ struct Thread
     return context.floor == 0 ? nullptr : pointer_to<Thread>(context.floor + 8 + kOffsetInPage);
   }
 
-  static Thread& create() {
-    const auto stack = boost::context::protected_fixedsize_stack(runtime_stack_size()).allocate();
+  static Thread& create(RuntimeStacks& stacks) {
+    const RuntimeStack stack = stacks.take();
     context.base = address_of(&context) + kContextBias;
-    context.floor = address_of(stack.sp) - 2 * kPage + PRIVBOX_STACK_FLOOR;
+    context.floor = address_of(stack.pages.sp) - 2 * kPage + PRIVBOX_STACK_FLOOR;
     Thread* thread = new (current()) Thread;
     thread->stack = stack;
     return *thread;
   }
 
-  static void destroy_current() {
-    boost::context::stack_context stack = current()->stack;
+  static void destroy_current(RuntimeStacks& stacks) {
+    const RuntimeStack stack = current()->stack;
     context.floor = 0;
     context.generation = 0;
-    boost::context::protected_fixedsize_stack(stack.size).deallocate(stack);
+    stacks.give(stack);
   }
 
   static bool is_on_runtime_stack(u64 address) {
-    return context.floor != 0 && context.floor + 8 - address < current()->stack.size - 2 * kPage;
+    return context.floor != 0 &&
+           context.floor + 8 - address < current()->stack.pages.size - 2 * kPage;
   }
 };
 
