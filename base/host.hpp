@@ -14,9 +14,12 @@ namespace privbox::base {
 
 struct Host {
   i64 null_call_ns = 0;
-  i64 mhz = 1;            // of the time stamp counter, which runs at the CPU's nominal clock
-  bool safe_ret = false;  // the kernel makes each of its returns mispredict
-  bool thunks = false;    // it has those or retpolines, so a box's predictors are kept apart
+  i64 mhz = 1;               // of the time stamp counter, which runs at the CPU's nominal clock
+  bool safe_ret = false;     // the kernel makes each of its returns mispredict
+  bool thunks = false;       // it has those or retpolines, so a box's predictors are kept apart
+  bool legacy_ibrs = false;  // no indirect branch in ring 0 is predicted
+  bool filtered =
+      false;  // this thread has a seccomp filter, so each of its gate calls is a full one
 
   constexpr i64 ns_of(i64 cycles) const { return cycles * 1000 / mhz; }
   constexpr i64 cycles_of(i64 ns) const { return ns * mhz / 1000; }
@@ -35,6 +38,11 @@ constexpr bool names_thunks(std::string_view state) {
     if (state.find(name) != std::string_view::npos) return true;
   }
   return names_safe_ret(state);
+}
+
+// Takes its line on Spectre v2. The enhanced kind has other words before the name.
+constexpr bool names_legacy_ibrs(std::string_view state) {
+  return state.starts_with("Mitigation: IBRS");
 }
 
 // False too where /sys is hidden. It makes only calls that the loader has made.
@@ -56,6 +64,21 @@ inline bool kernel_uses_safe_ret() { return kernel_says("spec_rstack_overflow", 
 inline bool kernel_uses_thunks() {
   return kernel_says("spectre_v2", names_thunks) || kernel_says("retbleed", names_thunks) ||
          kernel_says("indirect_target_selection", names_thunks) || kernel_uses_safe_ret();
+}
+
+enum class Filter : u8 { none, present, unknown };
+
+// From /proc: any filter that let the program load allows that, but it may forbid prctl.
+inline Filter seccomp_filter() {
+  const i64 fd = system_call(SYS_openat, AT_FDCWD, address_of("/proc/thread-self/status"),
+                             O_RDONLY | O_CLOEXEC);
+  if (fd < 0) return Filter::unknown;
+  std::array<char, 4096> text;
+  const i64 size = system_call(SYS_read, fd, address_of(text.data()), text.size());
+  system_call(SYS_close, fd);
+  const std::string_view status(text.data(), std::max<i64>(size, 0));
+  if (status.find("\nSeccomp:") == std::string_view::npos) return Filter::unknown;
+  return status.find("\nSeccomp:\t0") != std::string_view::npos ? Filter::none : Filter::present;
 }
 
 // Not glibc's, which a program can replace.
@@ -90,6 +113,8 @@ struct HostProbe {
     host.null_call_ns = std::max<i64>(host.ns_of(calls_cycles) / calls, 1);
     host.safe_ret = kernel_uses_safe_ret();
     host.thunks = kernel_uses_thunks();
+    host.legacy_ibrs = kernel_says("spectre_v2", names_legacy_ibrs);
+    host.filtered = seccomp_filter() == Filter::present;
     return host;
   }
 

@@ -16,6 +16,11 @@ inline constexpr i64 kGateSlowCycles = 140;
 // Of a null call. A CPU that crosses quickly runs more than an instruction a cycle in the gate too,
 // where it has 0.63 to 0.68 of a plain call's instructions (emulated).
 inline constexpr i64 kMostGatePercent = 66;
+// Emulated: what a full call has more than a quick one, and its share of a plain call's.
+inline constexpr i64 kFullCallInstructions = 115;
+inline constexpr i64 kMostFullGatePercent = 122;
+// Assumed: a server has 20 indirect branches for each system call, and a miss takes 20 cycles.
+inline constexpr i64 kLegacyIbrsCycles = 400;
 // Of a null call under safe RET. A gated getppid takes eight return thunks and a retpoline, at 6 to
 // 11 ns each on a Zen 3 whose null call takes 355 to 380 ns (measured). As a share it follows the
 // machine and its load. The untraining and the buffer clearing belong to the crossing.
@@ -31,6 +36,10 @@ inline constexpr i64 kSandboxPercent = 6;
 inline constexpr i64 kTickPicoseconds = 1500;
 // Assumed: entering the box and leaving it are two crossings, and the kernel's checks.
 inline constexpr i64 kNullCallsPerEntry = 3;
+// A side exit has two more calls, for the signal mask. Assumed: xsave, xrstor and the runtime.
+inline constexpr i64 kSideExitCycles = 1'000;
+// Measured on a Zen 3, as Python, Perl and ls start: to find, write, verify and install code.
+inline constexpr i64 kTranslationCyclesPerByte = 135;
 // The null call of a CPU that needs PTI, for which each projection is given as well.
 inline constexpr i64 kSlowNullCallNs = 1000;
 
@@ -48,15 +57,26 @@ constexpr i64 barriers_ns(const Host& host) {
 struct Prices {
   i64 null_call_ns = 0;
   i64 gate_ns = 0;  // the same call through the gate
+  i64 mhz = 1;
 
   static constexpr Prices on(const Host& host, i64 gate_instructions = kGateInstructions) {
-    const i64 most_ns = (host.null_call_ns - thunks_ns(host)) * kMostGatePercent / 100;
-    const i64 path_ns = std::min(host.ns_of(gate_instructions + kGateSlowCycles), most_ns);
-    return {host.null_call_ns, path_ns + thunks_ns(host) + barriers_ns(host)};
+    const i64 percent = host.filtered ? kMostFullGatePercent : kMostGatePercent;
+    const i64 most_ns = (host.null_call_ns - thunks_ns(host)) * percent / 100;
+    const i64 cycles =
+        gate_instructions + kGateSlowCycles + (host.filtered ? kFullCallInstructions : 0);
+    const i64 path_ns = std::min(host.ns_of(cycles), most_ns);
+    const i64 misses_ns = host.legacy_ibrs ? host.ns_of(kLegacyIbrsCycles) : 0;
+    return {host.null_call_ns, path_ns + thunks_ns(host) + barriers_ns(host) + misses_ns, host.mhz};
   }
 
   constexpr i64 saving_ns() const { return std::max<i64>(null_call_ns - gate_ns, 0); }
   constexpr i64 entry_ns() const { return kNullCallsPerEntry * null_call_ns; }
+  constexpr i64 side_exit_ns() const {
+    return entry_ns() + 2 * null_call_ns + kSideExitCycles * 1000 / mhz;
+  }
+  constexpr i64 translation_ns(i64 bytes) const {
+    return bytes * kTranslationCyclesPerByte * 1000 / mhz;
+  }
   static constexpr i64 ticks_ns(i64 ticks) { return ticks * kTickPicoseconds / 1000; }
 
   // The user time between two calls at which the sandbox costs what the gate saves.

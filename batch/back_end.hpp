@@ -8,6 +8,7 @@
 
 #include <csignal>
 
+#include "../base/host.hpp"
 #include "calls.hpp"
 #include "relaxed.hpp"
 #include "settings.hpp"
@@ -15,18 +16,9 @@
 
 namespace privbox::batch::core {
 
-// Asks /proc first: any filter that let the program load allows that, but it may forbid prctl.
 inline bool has_filter() {
-  const i64 fd = system_call(SYS_openat, AT_FDCWD, address_of("/proc/thread-self/status"),
-                             O_RDONLY | O_CLOEXEC);
-  if (fd >= 0) {
-    std::array<char, 4096> text;
-    const i64 size = system_call(SYS_read, fd, address_of(text.data()), text.size());
-    system_call(SYS_close, fd);
-    const std::string_view status(text.data(), std::max<i64>(size, 0));
-    if (status.find("\nSeccomp:\t0") != std::string_view::npos) return false;
-    if (status.find("\nSeccomp:") != std::string_view::npos) return true;
-  }
+  const base::Filter filter = base::seccomp_filter();
+  if (filter != base::Filter::unknown) return filter == base::Filter::present;
   return system_call(SYS_prctl, PR_GET_SECCOMP) > 0;
 }
 

@@ -61,6 +61,8 @@ inline JsonObject prices_json(const Findings& found) {
       .number("null_call_ns", found.host.null_call_ns)
       .text("null_call_label", found.timing_label())
       .flag("safe_ret", found.host.safe_ret)
+      .flag("legacy_ibrs", found.host.legacy_ibrs)
+      .flag("filtered", found.host.filtered)
       .flag("predictors_apart", found.host.thunks)
       .number("projected_gate_ns", base::Prices::on(found.host).gate_ns);
 }

@@ -44,7 +44,8 @@ Projection projection_of(const Numbers& n) {
 // False if there is no such question.
 bool answer(std::string_view question, const Numbers& n) {
   if (question == "host" && n.empty()) {
-    const Host host = kThoroughProbe.measure();
+    Host host = kThoroughProbe.measure();
+    host.filtered = host.legacy_ibrs = false;  // the benchmarks project a quick call alone
     std::printf("{\"null_call_ns\":%ld,\"gate_ns\":%ld,\"slow_null_call_ns\":%ld}\n",
                 host.null_call_ns, Prices::on(host).gate_ns, kSlowNullCallNs);
   } else if (question == "gate" && n.size() == 3 && n[1] >= 1) {

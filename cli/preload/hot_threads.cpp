@@ -21,7 +21,7 @@ using jit::u64;
 // Reading the clock is not free, so a thread times one window of calls and then rests.
 constexpr u32 kWindow = 32;
 constexpr u32 kRestWhileNative = 96;
-constexpr u32 kRestWhileBoxed = 2016;
+constexpr u32 kRestWhileHot = 2016;  // boxed, or waiting for mode `auto` to afford it
 constexpr u32 kSlowWindowsToLeave = 3;
 
 // Where a box was asked for, gain or not: the user time between calls under which a thread enters.
@@ -59,7 +59,7 @@ bool is_child_of_vfork() {
   } else if (gap <= limit && !is_child_of_vfork()) {
     jit::enter_box();
   }
-  pace = {inside() ? kRestWhileBoxed : kRestWhileNative, 0, slow_windows, 0, 0};
+  pace = {inside() || gap <= limit ? kRestWhileHot : kRestWhileNative, 0, slow_windows, 0, 0};
 }
 
 // All their arguments are integers or pointers, so a few longs stand for any of them.

@@ -69,6 +69,7 @@ void hide_request(char** environment, bool keeps_preload) {
   the_request.profiled = std::string_view(scope).starts_with(kProfile);
   if (the_request.profiled) start_sampling();
   jit::is_preloaded = true;
+  jit::boxes_everything = the_request.everything;
 }
 
 // Here, since a program with its own entry point never calls __libc_start_main.

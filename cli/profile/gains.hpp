@@ -37,6 +37,10 @@ inline void print_prices(std::ostream& out, const base::Host& host) {
       << base::Prices::on(host).gate_ns << " ns through the gate (projected).\n"
       << "The sandbox is taken to add " << base::kSandboxPercent
       << "% to user time, as it does to a server's (measured).\n";
+  if (host.filtered)
+    out << "A seccomp filter is set, so the gate's figure is that of a full call.\n";
+  if (host.legacy_ibrs)
+    out << "The gate's figure includes the branches that IBRS leaves unpredicted.\n";
   if (host.safe_ret) {
     out << "The kernel uses safe RET, so the gate's figure includes " << base::thunks_ns(host)
         << " ns of return thunks.\n";

@@ -93,6 +93,12 @@ class ProcessCode final : public CodeSource {
     return plugin != nullptr ? address_of(plugin->latch) : 0;
   }
 
+  // Whether the code at `pc` may be read by a thread that is not running it.
+  bool cannot_go_unnoticed(u64 pc) {
+    const void* map = object_at(pc);
+    return map != nullptr && (is_permanent(map) || plugins_.loaded_at(pc) != nullptr);
+  }
+
   // Whether any translation was made from bytes in `range`.
   bool is_relied_on(Range range) const {
     bool found = false;

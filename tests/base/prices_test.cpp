@@ -1,6 +1,9 @@
 // SPDX-License-Identifier: MIT
 // The price model, on machines that are made up.
 #include <gtest/gtest.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
 
 #include <cfenv>
 #include <fstream>
@@ -83,6 +86,35 @@ TEST(Prices, TheGatePaysForPredictorsThatAreKeptApart) {
   EXPECT_EQ(Prices::on(host).gate_ns, Prices::on(kRecent).gate_ns + 37);
 }
 
+TEST(Prices, UnderAFilterOnlyADearCrossingIsWorthSaving) {
+  const auto saving_ns = [](Host host) {
+    host.filtered = true;
+    return Prices::on(host).saving_ns();
+  };
+  EXPECT_EQ(saving_ns({.null_call_ns = 100, .mhz = 2600}), 0);
+  EXPECT_EQ(saving_ns(kWithPti), Prices::on(kWithPti).saving_ns() - 44);
+}
+
+TEST(Prices, LegacyIbrsCostsABoxItsPredictions) {
+  Host host = kRecent;
+  host.legacy_ibrs = names_legacy_ibrs("Mitigation: IBRS; IBPB: conditional");
+  EXPECT_EQ(Prices::on(host).saving_ns(), 0);
+  EXPECT_FALSE(names_legacy_ibrs("Mitigation: Enhanced / Automatic IBRS; IBPB: conditional"));
+  EXPECT_FALSE(names_legacy_ibrs("Mitigation: Retpolines; IBPB: conditional; IBRS_FW"));
+}
+
+TEST(Host, SeesASeccompFilter) {
+  EXPECT_EQ(HostProbe().measure().filtered, prctl(PR_GET_SECCOMP) != 0);
+  const auto measure_under_filter = [] {
+    sock_filter allow = BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW);
+    const sock_fprog program{1, &allow};
+    prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0);
+    prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program);
+    _exit(HostProbe().measure().filtered ? 0 : 1);
+  };
+  EXPECT_EXIT(measure_under_filter(), testing::ExitedWithCode(0), "");
+}
+
 TEST(Host, IsMeasuredWithoutTouchingTheProgramsState) {
   std::string state;
   std::getline(std::ifstream("/sys/devices/system/cpu/vulnerabilities/spec_rstack_overflow"),
@@ -93,7 +125,7 @@ TEST(Host, IsMeasuredWithoutTouchingTheProgramsState) {
   const i64 gap_ns = Prices::on(host).break_even_gap_ns();
   EXPECT_EQ(std::fetestexcept(FE_ALL_EXCEPT), 0);
   EXPECT_EQ(errno, EDOM);
-  EXPECT_GT(gap_ns, 0);
+  EXPECT_TRUE(gap_ns > 0 || host.filtered || host.legacy_ibrs);
   EXPECT_EQ(host.safe_ret, names_safe_ret(state));
 }
 

@@ -34,7 +34,8 @@ class DoctorTest(unittest.TestCase):
         self.assertIn(f"chooses {found['mode']['auto']} (", text)
         self.assertIn(found["support"]["glibc_version"], text)
         self.assertEqual(batch["projected_speedup"], batch["projected_speedups"][batch["auto"]])
-        self.assertLess(prices["projected_gate_ns"], prices["null_call_ns"])
+        if not prices["filtered"] and not prices["legacy_ibrs"]:
+            self.assertLess(prices["projected_gate_ns"], prices["null_call_ns"])
 
     def test_under_a_filter_auto_takes_calls(self) -> None:
         command = [str(built("bin/privbox")), "doctor", "--json"]
@@ -42,6 +43,7 @@ class DoctorTest(unittest.TestCase):
         batch = json.loads(output)["batch"]
         self.assertEqual(batch["auto"], "calls")
         self.assertIn("seccomp filter", batch["reason"])
+        self.assertTrue(json.loads(output)["prices"]["filtered"])
         self.assertEqual(batch["projected_speedup"], batch["projected_speedups"]["calls"])
 
 

@@ -8,7 +8,7 @@ function(privbox_test_in_both_modes name target)
 endfunction()
 
 add_executable(library_tests addresses_test.cpp allocation_test.cpp bypass_test.cpp calls_test.cpp
-  optimised_test.cpp signals_test.cpp system_test.cpp transparency_test.cpp)
+  costs_test.cpp optimised_test.cpp signals_test.cpp system_test.cpp transparency_test.cpp)
 target_link_libraries(library_tests PRIVATE privbox::compiled GTest::gtest_main)
 foreach(answer IN ITEMS 1 2)
   add_library(test_plugin_${answer} MODULE plugin.c)
@@ -17,6 +17,10 @@ foreach(answer IN ITEMS 1 2)
     PLUGIN_${answer}="$<TARGET_FILE:test_plugin_${answer}>")
   add_dependencies(library_tests test_plugin_${answer})
 endforeach()
+add_library(test_plugin_user MODULE plugin_user.c)
+target_link_options(test_plugin_user PRIVATE -Wl,-z,now,-z,relro)
+target_compile_definitions(library_tests PRIVATE PLUGIN_USER="$<TARGET_FILE:test_plugin_user>")
+add_dependencies(library_tests test_plugin_user)
 privbox_test_in_both_modes(library library_tests)
 # The same, with nearly all code optimised as soon as it has run.
 add_test(NAME library.optimised COMMAND library_tests)
@@ -25,9 +29,10 @@ set_tests_properties(library.optimised PROPERTIES
 
 add_executable(auto_test auto_test.cpp)
 target_link_libraries(auto_test PRIVATE privbox::compiled GTest::gtest_main)
+add_executable(auto_subject auto_subject.c)
 add_test(NAME library.auto
   COMMAND ${PROJECT_SOURCE_DIR}/tools/vm --cpus 1 -- ${CMAKE_CURRENT_SOURCE_DIR}/explain-auto
-    $<TARGET_FILE:auto_test> $<TARGET_FILE:privbox_cli>)
+    $<TARGET_FILE:auto_test> $<TARGET_FILE:privbox_cli> $<TARGET_FILE:auto_subject>)
 set_tests_properties(library.auto PROPERTIES LABELS guest TIMEOUT 900)
 
 add_executable(differential_test differential_test.cpp forms.cpp machine.cpp)

@@ -131,6 +131,32 @@ TEST(Auto, WhatMustRunNativelyStaysOutWhenItWaits) {
   signal(SIGUSR1, old);
 }
 
+TEST(Auto, ALoopOfSideExitsGoesOnNatively) {
+  EXPECT_EQ(0, status_of([] {
+              return privbox::invoke([] {
+                if (ring() != 0) return 1;
+                // With a gain in each turn, which is all that the function's own account sees.
+                for (int turn = 0; turn < 50000 && ring() == 0; ++turn) {
+                  getppid();
+                  asm volatile("mov $0, %%eax; cpuid" ::: "rax", "rbx", "rcx", "rdx");
+                }
+                return is_native() ? 0 : 2;
+              });
+            }));
+}
+
+TEST(Auto, AChildPaysForNoBoxUntilItAsksForOne) {
+  privbox::invoke([] {
+    EXPECT_EQ(0, status_of([] {
+                if (!is_native() || privbox::stats().translated_bytes != 0) return 1;
+                poll(nullptr, 0, 0);
+                if (!is_native()) return 2;
+                return privbox::invoke([] { return ring(); });
+              }));
+    EXPECT_EQ(ring(), 0);
+  });
+}
+
 TEST(Auto, AFunctionDoesNotPayForOneThatItCalledFromOutside) {
   privbox::invoke([] {
     privbox::outside([] { privbox::invoke([] { compute(kLong); }); });

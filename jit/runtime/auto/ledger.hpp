@@ -52,9 +52,16 @@ class Ledger {
     return gained ? Verdict::gains : Verdict::loses;
   }
 
+  // What has been gained beyond the credit that an account may keep.
+  i64 take_surplus() { return std::exchange(surplus_, 0); }
+
+  // For a reason that the account does not show.
+  void note_rest() { ++accounts_[current_].rests; }
+
   // The child of a fork is still in the functions that its parent was in.
   void clear() {
     for (Account& account : accounts_) account = {account.site};
+    surplus_ = 0;
   }
 
   void give_ticks(u32 ticks) { ticks_given_ = context.ticks_left = ticks; }
@@ -92,7 +99,9 @@ class Ledger {
   bool must_rest(const Prices& prices) {
     Account& account = accounts_[current_];
     const i64 max_debt = std::max(kMaxDebt, kFreeEntries * prices.entry_ns());
-    account.balance = std::min(account.balance, kCreditOverDebt * max_debt);
+    const i64 surplus = std::max<i64>(account.balance - kCreditOverDebt * max_debt, 0);
+    account.balance -= surplus;
+    surplus_ += surplus;
     if (account.balance >= -max_debt) return false;
     ++account.rests;
     account.balance = 0;
@@ -101,6 +110,7 @@ class Ledger {
   }
 
   std::array<Account, 16> accounts_{};
+  i64 surplus_ = 0;
   u32 used_ = 0;
   u32 current_ = 0;
   u32 ticks_given_ = 0;

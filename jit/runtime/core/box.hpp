@@ -4,6 +4,7 @@
 
 #include "../../discover/process_code.hpp"
 #include "../../translate/translator.hpp"
+#include "../state/child_needs.hpp"
 #include "../state/kernel.hpp"
 #include "../state/twin.hpp"
 #include "thunks.hpp"
@@ -24,10 +25,43 @@ class Box {
     const Image routines = translator_.first_image();
     const Image doors = DoorWriter(mode_, translator_.routines(), handler).write(doors_);
     if (Failure failure = twin_.write_code(doors)) return failure;
-    if (mode_ == Mode::kernel) {
-      if (Failure failure = kernel::create(twin_.base())) return failure;
-    }
     return install(routines);
+  }
+
+  // Has the kernel make its copy, if that is still to do. Until then images go to the twin alone.
+  Failure attach() {
+    if (mode_ != Mode::kernel || is_attached_) return {};
+    if (Failure failure = kernel::create(twin_.base())) return failure;
+    is_attached_ = true;
+    return twin_.for_each_image(
+        [](const Image& image) { return kernel::load(&image.header(), image.size()); });
+  }
+
+  // In the child. Its parent's ticks would have each child optimise the same code.
+  void note_fork() {
+    is_attached_ = false;
+    ticks_ = 0;
+    child_needs_.note_fork();
+  }
+
+  // Translates a little of what earlier children had to.
+  Failure prepare_for_fork() {
+    child_needs_.open();
+    const auto is_wanted = [this](u64 pc) {
+      return code_.cannot_go_unnoticed(pc) && !code_.code_at(pc).empty() &&
+             !translator_.has_entry(pc);
+    };
+    const u32 start = twin_.code_end();
+    Failure failure;
+    while (!failure && twin_.code_end() - start < kBytesBeforeFork &&
+           bytes_for_children_ < kMostBytesForChildren) {
+      const u64 pc = child_needs_.next(is_wanted);
+      if (pc == 0) break;
+      const u32 before = twin_.code_end();
+      failure = translate(pc, kLazy);
+      bytes_for_children_ += twin_.code_end() - before;
+    }
+    return failure;
   }
 
   // The box of the process that this one was forked from, or null.
@@ -59,6 +93,12 @@ class Box {
     code_.note_translated(pc, twin_.code_end() - start);
     if (twin_.code_end() - start > kLargeImage) PagePool::release();
     return failure;
+  }
+
+  // For a thread that has come to `pc` and found no entry.
+  Failure translate_on_demand(u64 pc) {
+    if (!translator_.has_entry(pc)) child_needs_.report(pc);
+    return translate(pc, kLazy);
   }
 
   Failure forget_translations() {
@@ -130,6 +170,8 @@ class Box {
   };
 
   static constexpr u32 kLargeImage = 32 * kPage;
+  static constexpr u32 kBytesBeforeFork = 32 * kPage;
+  static constexpr u32 kMostBytesForChildren = 16 << 20;
   static constexpr u64 kMaxTicksPerExit = 50000;
   static constexpr u32 kMaxRounds = 30;
 
@@ -144,9 +186,9 @@ class Box {
     // The twin's code comes first: a thread can fall into it as soon as the kernel has the image.
     if (Failure failure = twin_.write_code(image)) return failure;
     Failure failure;
-    if (mode_ == Mode::kernel) {
+    if (is_attached_) {
       failure = kernel::load(&image.header(), image.size());
-    } else if (translator_.options.guards_data) {
+    } else if (mode_ == Mode::user && translator_.options.guards_data) {
       failure = twin_.verify(image);
     }
     if (!failure) twin_.publish(image);
@@ -172,6 +214,9 @@ class Box {
   ProcessCode code_;
   Translator translator_{code_, context_tls_offset()};
   AddressMap<Thunk> thunks_;
+  ChildNeeds child_needs_;
+  u32 bytes_for_children_ = 0;
+  bool is_attached_ = false;
   u64 warm_up_;
   u64 ticks_ = 0;
   u32 rounds_ = 0;

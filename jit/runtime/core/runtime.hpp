@@ -38,6 +38,7 @@ class Runtime {
     }
     UnloadWatch::call_at_unload(&on_unload);
     if (Failure failure = runtime->open_box(mode)) return failure;
+    if (Failure failure = runtime->box_->attach()) return failure;
     runtime->own_->generation = runtime->generations_ = 1;
     instance_.store(runtime, std::memory_order_release);
     return {};
@@ -69,6 +70,9 @@ class Runtime {
       return 0;
     return box_->address(box_->doors().enter);
   }
+
+  // Whether mode `auto` lets any thread in now. `site` is 0 unless a tagged function is called.
+  bool can_afford(u64 site) const { return !prices_ || own_->purse.admits(site != 0, *prices_); }
 
   // Whether mode `auto` lets the function at `site` in. The thread must have had its entrance().
   bool admits(u64 site) const {
@@ -124,6 +128,7 @@ class Runtime {
     // Whoever holds it runs natively with all signals blocked, so neither a side exit nor a handler
     // can ask for it again.
     Lock lock;
+    Purse purse;
   };
 
   explicit Runtime(bool report_failures) : report_failures_(report_failures) {}
@@ -180,17 +185,14 @@ class Runtime {
              ".\n  This process goes on natively. `privbox doctor` may say more.");
   }
 
-  // What another thread of the parent was changing at the fork cannot be trusted, or destroyed. The
-  // kernel gives a child no box, and a child seldom runs enough of its parent's code to be worth
-  // verifying it all again.
+  // What another thread of the parent was changing at the fork cannot be trusted, or destroyed.
   Failure take_over() {
     new (&threads_) Threads;
     new (&stacks_) RuntimeStacks;
-    new (&exits_) SideExits(&own_->generation, prices_);
+    new (&exits_) SideExits(&own_->generation, prices_, own_->purse);
     new (&perf_map_) PerfMap;
-    const bool reusable =
-        !std::exchange(lost_code_, false) && !changing_ && box_->mode() == Mode::user;
-    const Failure failure = reusable ? Failure{} : open_box(box_->mode());
+    const Failure failure = changing_ ? open_box(box_->mode()) : Failure{};
+    box_->note_fork();
     inherited_code_end_ = box_->twin().code_end();
     if (owner_pid_ != 0) owner_pid_ = system_call(SYS_getpid);
     own_->generation = ++generations_;
@@ -199,6 +201,7 @@ class Runtime {
 
   Failure admit_thread() {
     if (context.generation == own_->generation) return {};
+    if (Failure failure = box_->attach()) return failure;
     roll.note_boxed();
     Thread* thread = Thread::current();
     threads_.add(thread != nullptr ? *thread : Thread::create(stacks_));
@@ -236,8 +239,6 @@ class Runtime {
     {
       const std::lock_guard locked(own_->lock);
       object = UnloadWatch::release(slot);
-      lost_code_ = is_inherited();
-      if (lost_code_) return;
     }
     change([&] { return box_->forget_object(object), Failure{}; });
   }
@@ -258,14 +259,22 @@ class Runtime {
     check_stubs();
   }
 
+  // In mode `auto` the child of a fork pays for no box until it has shown a need of its own.
+  bool keeps_child_out(Exit exit) const {
+    return prices_ && context.generation != own_->generation &&
+           (exit == Exit::forked || exit == Exit::refused);
+  }
+
   static u64 on_exit(u64 reason) {
     Runtime& runtime = *get();
     const Exit exit = reason < kExitKinds ? static_cast<Exit>(reason) : Exit::untranslated;
     u64 door = 0;
-    runtime.change([&] {
-      runtime.admit_thread();
-      return runtime.exits_.handle(*runtime.box_, exit, door);
-    });
+    if (!runtime.keeps_child_out(exit)) {
+      runtime.change([&] {
+        const Failure failure = runtime.admit_thread();
+        return failure ? failure : runtime.exits_.handle(*runtime.box_, exit, door);
+      });
+    }
     if (exit == Exit::system_call && pending_system_call().number == SYS_rt_sigaction) {
       runtime.change_action_for_box();
     }
@@ -283,7 +292,7 @@ class Runtime {
   Box* box_ = nullptr;
   Threads threads_;
   RuntimeStacks stacks_;
-  SideExits exits_{&own_->generation, prices_};
+  SideExits exits_{&own_->generation, prices_, own_->purse};
   PerfMap perf_map_;
   bool wants_perf_map_ = PerfMap::is_wanted();
   pthread_key_t thread_key_{};
@@ -292,7 +301,6 @@ class Runtime {
   u32 inherited_code_end_ = PRIVBOX_CODE;
   std::atomic<bool> changing_ = false;
   std::atomic<bool> stopped_ = false;
-  bool lost_code_ = false;  // while the box was only inherited
   bool report_failures_;
 };
 

@@ -6,6 +6,7 @@
 
 #include <optional>
 
+#include "../auto/purse.hpp"
 #include "../state/actions.hpp"
 #include "../state/exit_log.hpp"
 #include "../state/returns.hpp"
@@ -25,7 +26,8 @@ inline SystemCall pending_system_call() {
 class SideExits {
  public:
   // `alive` is a word that a fork zeroes. With prices, mode `auto` weighs.
-  SideExits(const void* alive, std::optional<Prices> prices) : alive_(alive), prices_(prices) {}
+  SideExits(const void* alive, std::optional<Prices> prices, Purse& purse)
+      : alive_(alive), prices_(prices), purse_(purse) {}
 
   const ExitLog& log() const { return log_; }
 
@@ -33,17 +35,48 @@ class SideExits {
   Failure handle(Box& box, Exit exit, u64& door) {
     const u64 pc = context.homes.pc;
     if (exit == Exit::untranslated && box.code().code_at(pc).empty()) exit = Exit::foreign;
+    Verdict verdict = Verdict::gains;
     if (exit != Exit::forked && exit != Exit::refused && exit != Exit::debugger) {
       ++context.side_exits;
       log_.add(pc, exit);
+      if (prices_) verdict = weigh(exit);
     }
+    const u32 code_end = box.twin().code_end();
+    Failure failure;
+    if (exit == Exit::system_call) failure = heed_system_call(box, verdict);
+    if (!failure && verdict != Verdict::rests) failure = go_on(box, exit, verdict, door);
+    if (exit == Exit::relink) Thread::current()->ledger.give_ticks(box.ticks_per_exit());
+    if (prices_) purse_.pay_for_code(box.twin().code_end() - code_end, *prices_);
+    return failure;
+  }
+
+  Failure heed_breakpoints(Box& box) {
+    const bool changed = breakpoints_.has_new_ones(box.twin(), box.code());
+    return changed ? box.forget_translations() : Failure{};
+  }
+
+ private:
+  Verdict weigh(Exit exit) {
+    Ledger& ledger = Thread::current()->ledger;
+    const Verdict verdict = ledger.judge(*prices_);
+    const bool translates = exit == Exit::untranslated || exit == Exit::relink;
+    const i64 price = translates && purse_.translates_for_free() ? 0 : prices_->side_exit_ns();
+    purse_.pay(price - ledger.take_surplus(), *prices_);
+    if (verdict == Verdict::rests || purse_.is_open()) return verdict;
+    ledger.note_rest();
+    return Verdict::rests;
+  }
+
+  Failure go_on(Box& box, Exit exit, Verdict verdict, u64& door) {
+    const u64 pc = context.homes.pc;
     Failure failure;
     switch (exit) {
       case Exit::foreign: arrange_return(box); return {};
-      case Exit::untranslated: failure = box.translate(pc, Box::kLazy); break;
+      case Exit::untranslated: failure = box.translate_on_demand(pc); break;
       case Exit::flags: failure = box.keep_flags_across_calls(); break;
       case Exit::relink:
-        if (weigh_ticks(box, pc, failure) == Verdict::rests) return {};
+        // Code that loses is never optimised, so it goes on ticking and can be weighed again.
+        if (verdict == Verdict::gains) failure = box.note_ticks(pc);
         break;
       case Exit::forked: break;
       case Exit::debugger: failure = heed_breakpoints(box); break;
@@ -56,7 +89,6 @@ class SideExits {
                     error_text(static_cast<i64>(context.target)), ")");
       case Exit::system_call:
         if (pending_system_call().number == SYS_rt_sigaction) break;  // made without the lock
-        if (Failure refused = heed_mappings(box)) return refused;
         [[fallthrough]];
       default:
         // The debugger expects its breakpoint where it put it, and then steps through native code.
@@ -69,19 +101,19 @@ class SideExits {
     return failure;
   }
 
-  Failure heed_breakpoints(Box& box) {
-    const bool changed = breakpoints_.has_new_ones(box.twin(), box.code());
-    return changed ? box.forget_translations() : Failure{};
+  // Whether or not the thread comes back after it.
+  static Failure heed_system_call(Box& box, Verdict verdict) {
+    const SystemCall call = pending_system_call();
+    if (!makes_task(call)) return heed_mappings(box, call);
+    const u64 flags = clone_flags(call);
+    note_clone_flags(flags);
+    const bool forks_boxed = (flags & CLONE_VM) == 0 && verdict != Verdict::rests;
+    return forks_boxed ? box.prepare_for_fork() : Failure{};
   }
 
- private:
-  // Code that loses is never optimised, so it goes on ticking and can be weighed again.
-  Verdict weigh_ticks(Box& box, u64 pc, Failure& failure) const {
-    Ledger& ledger = Thread::current()->ledger;
-    const Verdict verdict = prices_ ? ledger.judge(*prices_) : Verdict::gains;
-    if (verdict == Verdict::gains) failure = box.note_ticks(pc);
-    ledger.give_ticks(box.ticks_per_exit());
-    return verdict;
+  static bool makes_task(const SystemCall& call) {
+    const i32 number = call.number;
+    return number == SYS_clone || number == SYS_clone3 || number == SYS_fork || number == SYS_vfork;
   }
 
   // At the start of a function, the stack is aligned so, and its top is a translated return site.
@@ -94,8 +126,7 @@ class SideExits {
   }
 
   // The loader changes only what has not run yet, or what it is unloading.
-  static Failure heed_mappings(Box& box) {
-    const SystemCall call = pending_system_call();
+  static Failure heed_mappings(Box& box, const SystemCall& call) {
     if (object_range(context.homes.pc).start == _r_debug.r_ldbase) {
       const Range range{call.arguments[0], call.arguments[0] + call.arguments[1]};
       if (call.number == SYS_munmap) box.forget_object(UnloadWatch::release_within(range));
@@ -111,12 +142,9 @@ class SideExits {
   u64 system_call_thunk(Box& box) const {
     constexpr i32 kEnableShadowStack = 0x5001;
     const Homes& homes = context.homes;
+    if (makes_task(pending_system_call())) return box.clone_thunk(homes.pc, alive_);
     const auto option = static_cast<i32>(homes.regs[rdi]);
     switch (static_cast<i32>(homes.regs[rax])) {
-      case SYS_clone:
-      case SYS_clone3: note_clone(pending_system_call()); [[fallthrough]];
-      case SYS_fork:
-      case SYS_vfork: return box.clone_thunk(homes.pc, alive_);
       case SYS_rt_sigreturn: return 0;
       case SYS_arch_prctl:
         if (option == ARCH_SET_FS || option == kEnableShadowStack) return 0;
@@ -127,6 +155,7 @@ class SideExits {
 
   const void* alive_;
   std::optional<Prices> prices_;
+  Purse& purse_;
   ExitLog log_;
   debugger::Breakpoints breakpoints_;
   bool found_no_box_ = false;

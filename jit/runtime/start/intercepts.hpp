@@ -130,7 +130,7 @@ inline u64 makes_watched_call(TakesSeven* next, const SystemCall& call, u64 f) {
       return result;
     }
     default:
-      note_clone(call);
+      note_clone_flags(clone_flags(call));
       heed_mappings(call);
       return make(rest[1]);
   }

@@ -40,9 +40,13 @@ inline void look_for_unseen_handlers() {
   look_for_unseen_handlers();
   ++thread_edges.entries;
   if (thread_edges.depth == 0) thread_edges.boxed_outside_all = site == 0;
-  const u64 door = runtime->entrance();
   // The scope opens all the same, so that the thread can enter later.
-  if (door != 0 && !runtime->admits(site != 0 ? site : thread_edges.innermost_site())) return [] {};
+  const Door stay_out = [] {};
+  if (!runtime->can_afford(site)) return stay_out;
+  const u64 door = runtime->entrance();
+  if (door != 0 && !runtime->admits(site != 0 ? site : thread_edges.innermost_site())) {
+    return stay_out;
+  }
   context.inside = door != 0;
   return pointer_to<void()>(door);
 }

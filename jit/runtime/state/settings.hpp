@@ -13,6 +13,7 @@ inline const char* name_of(Mode mode) { return kModeNames[static_cast<u8>(mode)]
 
 // `privbox run` sets these before the runtime starts.
 constinit inline bool is_preloaded = false;
+constinit inline bool boxes_everything = false;
 constinit inline const char* mode_override = nullptr;
 
 inline Mode requested_mode() {
@@ -23,12 +24,12 @@ inline Mode requested_mode() {
 struct Tuning {
   u32 warm_up = 400000;  // ticks before hot code is first optimised
   bool guards_data = true;
-  bool weighs = false;  // tagged functions; `privbox run` weighs for itself
+  bool weighs = false;  // what the box saves against what it costs
 };
 
 inline Tuning requested_tuning() {
   Tuning tuning;
-  tuning.weighs = requested_mode() == Mode::automatic && !is_preloaded;
+  tuning.weighs = requested_mode() == Mode::automatic && !boxes_everything;
   tuning.warm_up = count_setting("PRIVBOX_WARM_UP", tuning.warm_up);
   if (const char* value = setting("PRIVBOX_GUARDS")) {
     tuning.guards_data = std::string_view(value) == "full";

@@ -18,10 +18,15 @@ inline void note_clone_flags(u64 flags) {
   if ((flags & (CLONE_VM | CLONE_SETTLS | CLONE_VFORK)) == CLONE_VM) context_is_shared = true;
 }
 
-inline void note_clone(const SystemCall& call) {
+// Of a call that makes a task, and else none.
+inline u64 clone_flags(const SystemCall& call) {
   const u64 first = call.arguments[0];
-  if (call.number == SYS_clone) note_clone_flags(first);
-  if (call.number == SYS_clone3 && can_read(first)) note_clone_flags(peek<u64>(first));
+  switch (call.number) {
+    case SYS_clone: return first;
+    case SYS_clone3: return can_read(first) ? peek<u64>(first) : 0;
+    case SYS_vfork: return CLONE_VM | CLONE_VFORK;
+    default: return 0;
+  }
 }
 
 // glibc keeps the owner's id in TLS, and makes the thread's clock of it.
