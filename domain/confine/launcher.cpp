@@ -65,6 +65,16 @@ struct Inherited {
   u64 ignored;
 };
 
+std::array<FileId, 3> find_streams() {
+  std::array<FileId, 3> streams{};
+  for (int stream = 0; stream < 3; ++stream) {
+    struct stat status {};
+    if (is_really_open(stream) && fstat(stream, &status) == 0)
+      streams[stream] = {status.st_dev, status.st_ino};
+  }
+  return streams;
+}
+
 // Puts a script's interpreter in its place, as the kernel does. What is neither that nor an ELF
 // file is for the shell, as with execvp: only the first program gets here with one.
 void follow_scripts(const Policy& policy, std::string& path, std::vector<std::string>& arguments) {
@@ -143,7 +153,11 @@ void follow_scripts(const Policy& policy, std::string& path, std::vector<std::st
   const i64 log =
       require(system_call(SYS_mmap, 0, kLogSize, kReadWrite, MAP_SHARED, inherited.log, 0),
               "mapping the log of denials");
-  const Policy policy{roots, launcher, real, inherited.clock_size,
+  const Policy policy{roots,
+                      launcher,
+                      real,
+                      find_streams(),
+                      inherited.clock_size,
                       pointer_to<std::atomic<u64>>(log)};
 
   std::string path = end_of_roots[1];

@@ -4,6 +4,7 @@
 
 #include <span>
 
+#include "mapped_files.hpp"
 #include "thread.hpp"
 
 namespace privbox::monitor {
@@ -16,6 +17,7 @@ struct Policy {
   // The arguments with which the launcher enters the monitor again, before the program's.
   std::span<const char* const> launcher;
   const char* program;
+  std::array<FileId, 3> streams;  // what the program was started with
   u64 clock_size;
   // Hashes of what has been logged, shared by every process. To spoil them spoils only the log.
   std::atomic<u64>* logged;

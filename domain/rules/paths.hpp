@@ -132,7 +132,8 @@ inline i64 open_library(MappedFiles& mapped_files, const Domain& domain, const c
   if (file.get() < 0) return file.get();
   if (!may_use(mapped_files, file.get(), false) || system_call(SYS_fstat, file.get(), &status) != 0)
     return -EACCES;
-  if ((flags & O_PATH) != 0) return file.release();
+  // The loader looks only at the directories that it searches.
+  if ((flags & O_PATH) != 0) return S_ISDIR(status.st_mode) ? file.release() : -EACCES;
   if (!S_ISREG(status.st_mode)) return -EACCES;
   Writer(real) << "/proc/thread-self/fd/" << file.get();
   file.reset(system_call(SYS_open, real, O_RDONLY | O_CLOEXEC));

@@ -86,12 +86,13 @@ inline constexpr std::array<Rule, kCalls> kRules = [] {
   // Descriptors.
   ON_DESCRIPTOR(read) ON_DESCRIPTOR(write) ON_DESCRIPTOR(readv)
   ON_DESCRIPTOR(pread64) ON_DESCRIPTOR(pwrite64) ON_DESCRIPTOR(preadv)
-  ON_DESCRIPTOR(preadv2) ON_DESCRIPTOR(lseek) ON_DESCRIPTOR(fstat)
-  ON_DESCRIPTOR(fstatfs) ON_DESCRIPTOR(fsync) ON_DESCRIPTOR(fdatasync) ON_DESCRIPTOR(flock)
+  ON_DESCRIPTOR(preadv2) ON_DESCRIPTOR(lseek)
+  ON_DESCRIPTOR(fsync) ON_DESCRIPTOR(fdatasync) ON_DESCRIPTOR(flock)
   ON_DESCRIPTOR(ftruncate) ON_DESCRIPTOR(fallocate) ON_DESCRIPTOR(fadvise64)
   ON_DESCRIPTOR(readahead) ON_DESCRIPTOR(sync_file_range) ON_DESCRIPTOR(getdents)
   ON_DESCRIPTOR(getdents64) ON_DESCRIPTOR(fgetxattr) ON_DESCRIPTOR(flistxattr)
   ON_DESCRIPTOR(epoll_wait) ON_DESCRIPTOR(timerfd_settime) ON_DESCRIPTOR(timerfd_gettime)
+  RULE(fstat, pass, &rule_look_at_descriptor, 1) RULE(fstatfs, pass, &rule_look_at_descriptor, 1)
   RULE(writev, &rule_write_vector, pass, 1) RULE(pwritev, &rule_write_vector, pass, 1)
   RULE(pwritev2, &rule_write_vector, pass, 1)
   RULE(epoll_pwait, &rule_with_mask<4>, &rule_with_mask<4>, 1)
@@ -129,16 +130,17 @@ inline constexpr std::array<Rule, kCalls> kRules = [] {
   constexpr Handler* path = &rule_path;
   constexpr Handler* either = &rule_path_or_descriptor;
   constexpr Handler* confined = &rule_confined_path;
+  constexpr Handler* look = &rule_look;
   constexpr Handler* metadata = &rule_confined_metadata;
   constexpr Handler* inspection = &rule_confined_inspection;
   RULE(open, &rule_open, confined, 0, {kPath, {}})
   RULE(creat, &rule_open, confined, 0, {kPath, {}})
   RULE(openat, &rule_open, confined, 0, {kPathAt, {}})
-  RULE(stat, path, pass, 0, {kPath, {}})
-  RULE(lstat, path, pass, 0, {kName, {}})
-  RULE(statfs, path, pass, 0, {kPath, {}})
-  RULE(newfstatat, either, pass, 0, {{1, 0, 3}, {}})
-  RULE(statx, either, pass, 0, {{1, 0, 2}, {}})
+  RULE(stat, path, look, 0, {kPath, {}})
+  RULE(lstat, path, look, 0, {kName, {}})
+  RULE(statfs, path, look, 0, {kPath, {}})
+  RULE(newfstatat, either, look, 0, {{1, 0, 3}, {}})
+  RULE(statx, either, look, 0, {{1, 0, 2}, {}})
   RULE(access, path, &rule_confined_access, 0, {kPath, {}})
   RULE(faccessat, path, &rule_confined_access, 0, {kPathAt, {}})
   RULE(faccessat2, path, &rule_confined_access, 0, {{1, 0, 3}, {}})
@@ -182,7 +184,7 @@ inline constexpr std::array<Rule, kCalls> kRules = [] {
   RULE(listxattr, deny, inspection, 0, {kPath, {}})
   RULE(llistxattr, deny, inspection, 0, {kName, {}})
   RULE(inotify_add_watch, deny, inspection, 0, {{1}, {}})
-  PROGRAM(chdir) PROGRAM(fchdir) PROGRAM(umask)
+  RULE(chdir, deny, look, 0, {kPath, {}}) RULE(fchdir, deny, &rule_look_at_descriptor) PROGRAM(umask)
 
   // Signals.
   BOTH(rt_sigaction, &rule_sigaction) BOTH(rt_sigprocmask, &rule_sigprocmask)

@@ -9,11 +9,13 @@
 #include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/inotify.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <sys/syscall.h>
 #include <sys/un.h>
 #include <sys/wait.h>
@@ -65,6 +67,42 @@ static void harmless(char** words) {
   closefrom(3);
 }
 
+// "soft" is a link to the file, and "<file>.link" one beside it.
+static void looks(const char* outside) {
+  struct stat status;
+  struct statx more;
+  struct statfs system;
+  char text[4096];
+  char other[4096];
+  report("stat", stat(outside, &status));
+  report("stat_by_link", stat("soft", &status));
+  report("lstat", syscall(SYS_lstat, outside, &status));
+  report("statx", statx(AT_FDCWD, outside, 0, STATX_SIZE, &more));
+  report("statfs", statfs(outside, &system));
+  report("access", access(outside, F_OK));
+  snprintf(other, sizeof other, "%s.link", outside);
+  report("readlink", readlink(other, text, sizeof text));
+  report("readlinkat", readlinkat(open(other, O_PATH | O_NOFOLLOW), "", text, sizeof text));
+  const int located = open(outside, O_PATH);
+  report("fstat", syscall(SYS_fstat, located, &status));
+  report("fstatat", fstatat(located, "", &status, AT_EMPTY_PATH));
+  snprintf(text, sizeof text, "/proc/self/fd/%d", located);
+  report("stat_by_proc", stat(text, &status));
+  *strrchr(other, '/') = '\0';
+  const int here = open(".", O_RDONLY);
+  const int directory = open(other, O_PATH);
+  report("entry", fstatat(directory, "secret", &status, AT_SYMLINK_NOFOLLOW));
+  report("chdir", chdir(other));
+  report("fchdir", fchdir(directory));
+  report("own_directory", fchdir(here));
+  report("own_entry", fstatat(here, "soft", &status, AT_SYMLINK_NOFOLLOW));
+  report("own_readlink", readlink("soft", text, sizeof text));
+  report("ancestor", stat("..", &status));
+  report("stream", stat("/dev/stdout", &status));
+  snprintf(other, sizeof other, "%s/../way_in", getcwd(text, sizeof text));
+  report("realpath", realpath(other, text) != NULL ? 0 : -1);
+}
+
 int main(int word_count, char** words) {
   if (word_count != 3) return 2;
   char* outside = words[1];
@@ -75,6 +113,7 @@ int main(int word_count, char** words) {
   pthread_join(thread, NULL);
   report("link", link(outside, "hard") == 0 ? unlink("hard") : -1);
   report("symlink", symlink(outside, "soft") == 0 ? open("soft", O_RDONLY) : 0);
+  looks(outside);
   report("chmod", chmod("soft", 0644));
   report("times", utimensat(AT_FDCWD, outside, NULL, 0));
   report("truncate", truncate(outside, 6));

@@ -10,21 +10,25 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
 
 static int constructor_error;
+static int constructor_saw_a_file;
 static unsigned constructor_rights;
 static __thread int counter = 40;
 
 __attribute__((constructor)) static void construct(void) {
   constructor_error = open("/etc/passwd", O_RDONLY) < 0 ? errno : 0;
+  struct stat status;
+  constructor_saw_a_file = stat("/etc/passwd", &status) == 0;
   __asm__ volatile("rdpkru" : "=a"(constructor_rights) : "c"(0) : "rdx");
   if (getenv("PLUGIN_SPEAKS") != NULL) puts(constructor_rights & 1 ? "confined" : "free");
 }
 
 int constructor_was_confined(void) {
-  return constructor_error == EACCES && (constructor_rights & 1);
+  return constructor_error == EACCES && !constructor_saw_a_file && (constructor_rights & 1);
 }
 
 int count(void) { return ++counter; }

@@ -129,6 +129,8 @@ class Confine(WithDomains):
     def test_a_program_does_what_is_harmless_and_nothing_else(self):
         listener = self.enterContext(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
         listener.bind(str(self.outside / "socket"))
+        (self.outside / "secret.link").symlink_to("secret")
+        (self.top / "way_in").symlink_to("in")
         probe = [built("bin/domain_confined"), self.secret, self.outside / "socket"]
         outputs = [
             run(command, self.inside)
@@ -136,9 +138,9 @@ class Confine(WithDomains):
         ]
         free, confined = (dict(map(str.split, each.stdout.splitlines())) for each in outputs)
         self.assertEqual(free, dict.fromkeys(free, "ok") | {"spawn": "ENOENT"})
-        files = (
-            "open thread link symlink chmod times truncate attributes watch connect bind mem rwx"
-        )
+        files = """open thread link symlink chmod times truncate attributes watch connect bind mem
+            rwx stat stat_by_link lstat statx statfs access readlink readlinkat fstat fstatat
+            stat_by_proc entry chdir fchdir"""
         expected = dict.fromkeys(files.split(), "EACCES") | {"parent": "EPERM", "vm_readv": "EPERM"}
         self.assertEqual(confined, free | expected, outputs[1].stderr)
 

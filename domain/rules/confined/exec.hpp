@@ -2,14 +2,13 @@
 // A confined program's exec runs the launcher again.
 #pragma once
 
+#include "looking.hpp"
 #include "runnable.hpp"
 
 namespace privbox::monitor {
 
 // Before each of the program's variables, so that the launcher's own loader knows none of them.
 inline constexpr char kVariableMark = '=';
-
-inline bool is_own_program(const char* path) { return std::strcmp(path, "/proc/self/exe") == 0; }
 
 // Freezes a list of pointers, without its null. Returns how many there are, or -errno.
 inline i64 freeze_list(Call& call, u64 list) {
@@ -119,21 +118,6 @@ inline i64 rule_exec(Call& call) {
   }
   result = check_runnable(call.monitor.confinement, path);
   return result != 0 ? result : exec_launcher(call, path, call[first + 1], call[first + 2]);
-}
-
-inline i64 rule_confined_readlink(Call& call) {
-  const int index = call.number == SYS_readlinkat ? 1 : 0;
-  i64 result = 0;
-  const char* path = freeze_path(call, index, result);
-  if (path == nullptr || !is_own_program(path)) return call.impersonate();
-  if (call.integer(index + 2) <= 0) return -EINVAL;
-  const char* program = call.monitor.confinement.policy.program;
-  const u64 size = std::min<u64>(std::strlen(program), call.integer(index + 2));
-  const i64 staged = call.stage(program, size);
-  return staged >= 0 && copy_out(call.thread, call.domain(), call[index + 1],
-                                 pointer_to<void>(staged), size)
-             ? static_cast<i64>(size)
-             : -EFAULT;
 }
 
 }  // namespace privbox::monitor

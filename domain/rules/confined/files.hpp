@@ -61,21 +61,6 @@ inline i64 rule_confined_path(Call& call) {
   return denied ? -EACCES : result;
 }
 
-// A program that asks first must hear what an open would say.
-inline i64 rule_confined_access(Call& call) {
-  const i64 result = call.impersonate();
-  const PathArgument where = paths_of(call).first;
-  const int mode = call.integer(where.path + 1);
-  if (result != 0 || (mode & (R_OK | W_OK)) == 0) return result;
-  i64 ignored = 0;
-  const char* path = freeze_path(call, where.path, ignored);
-  if (path == nullptr || *path == '\0') return result;
-  return report_if_denied(call.monitor.confinement, where.base(call), path, (mode & W_OK) != 0,
-                          false)
-             ? -EACCES
-             : 0;
-}
-
 // Makes the call if the descriptor is no file, or one under --dir.
 inline i64 call_if_writable(Call& call, int descriptor) {
   const Held held(call.monitor.confinement.holds, call.thread, descriptor);
