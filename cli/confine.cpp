@@ -5,8 +5,8 @@
 #include <cstring>
 #include <filesystem>
 
-#include "commands.hpp"
 #include "../domain/confine/protocol.hpp"
+#include "commands.hpp"
 #include "launch.hpp"
 
 namespace privbox::cli {

@@ -7,6 +7,14 @@
 #error "Privbox needs Linux on x86-64."
 #endif
 
+// The program may have macros of these names.
+#pragma push_macro("check")
+#pragma push_macro("max")
+#pragma push_macro("min")
+#undef check
+#undef max
+#undef min
+
 #include <cstddef>
 #include <new>
 #include <type_traits>
@@ -236,3 +244,7 @@ class domain {
 };
 
 }  // namespace privbox
+
+#pragma pop_macro("min")
+#pragma pop_macro("max")
+#pragma pop_macro("check")

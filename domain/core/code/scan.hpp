@@ -2,8 +2,6 @@
 // Finds the bytes of WRPKRU and XRSTOR, wherever an instruction may start.
 #pragma once
 
-#include <emmintrin.h>
-
 #include "../../protocol/system.hpp"
 
 namespace privbox::monitor {
@@ -21,13 +19,13 @@ inline bool is_unsafe(const u8* bytes) {
 // first byte is 0f and the second is `one` or `other`, and may read `width` bytes.
 template <class Matches>
 u64 find_opcode(const u8* code, u64 size, u64 at, u8 one, u8 other, u64 width, Matches matches) {
+  using Block = char __attribute__((vector_size(16)));
   const auto equal = [code](u64 offset, u8 byte) {
-    return _mm_cmpeq_epi8(_mm_loadu_si128(reinterpret_cast<const __m128i*>(code + offset)),
-                          _mm_set1_epi8(static_cast<char>(byte)));
+    return peek<Block>(address_of(code + offset)) == static_cast<char>(byte);
   };
   for (; at + 16 + width <= size; at += 16) {
-    u32 found = _mm_movemask_epi8(
-        _mm_and_si128(equal(at, 0x0f), _mm_or_si128(equal(at + 1, one), equal(at + 1, other))));
+    const auto starts = equal(at, 0x0f) & (equal(at + 1, one) | equal(at + 1, other));
+    u32 found = __builtin_ia32_pmovmskb128(reinterpret_cast<Block>(starts));
     for (; found != 0; found &= found - 1) {
       if (matches(code + at + __builtin_ctz(found))) return at + __builtin_ctz(found);
     }
