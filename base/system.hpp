@@ -17,13 +17,16 @@
 
 namespace privbox::base {
 
+// In a NOP after each of our calls. By it the domains' monitor tells them from the program's own.
+inline constexpr u32 kOwnCallMark = 0x70627863;
+
 inline i64 raw_call(i64 number, u64 a = 0, u64 b = 0, u64 c = 0, u64 d = 0, u64 e = 0, u64 f = 0) {
   register u64 r10 asm("r10") = d;
   register u64 r8 asm("r8") = e;
   register u64 r9 asm("r9") = f;
-  asm volatile("syscall"
+  asm volatile("syscall; nopl %c7(%%rax)"
                : "+a"(number)
-               : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9)
+               : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9), "i"(kOwnCallMark)
                : "rcx", "r11", "cc", "memory");
   return number;
 }

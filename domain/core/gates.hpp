@@ -19,6 +19,8 @@
 //   RAISE        The new value is 0, and the code goes on in the monitor on the thread's own stack.
 //   WITH_SECRET  A register holds the secret, which lies under key 0.
 //
+// Each XRSTOR is followed by a check that its mask left PKRU out.
+//
 // A thread's number is the limit of a segment in its own GDT entries. LSL reads it, and only a
 // system call changes it. The fs and gs bases are the domain's to set, and mean nothing here.
 #pragma once
@@ -65,6 +67,8 @@ PRIVBOX_PLACE(end);
 PRIVBOX_PLACE(begin_call);
 PRIVBOX_PLACE(first_event);
 PRIVBOX_PLACE(host_hook);
+PRIVBOX_PLACE(own_call_hook);
+PRIVBOX_PLACE(last);
 #undef PRIVBOX_PLACE
 }  // namespace label
 #undef PRIVBOX_LABEL
@@ -72,6 +76,9 @@ PRIVBOX_PLACE(host_hook);
 inline bool is_between(u64 address, const char* start, const char* end) {
   return address >= address_of(start) && address < address_of(end);
 }
+
+// The scanner leaves these bytes as they are.
+inline bool is_in_gate_code(u64 address) { return is_between(address, label::start, label::last); }
 
 static_assert(Event::gate == Event{0} && Op::finish == Op{0}, "The gates make these with XOR.");
 
@@ -151,6 +158,8 @@ gate_code() {
   PRIVBOX_SET(Flags.plain, kPlainFlags);
   PRIVBOX_SET(Xsave.pkru, kPkruState);
   PRIVBOX_SET(Fxsave.size, Context::kHeader);
+  PRIVBOX_SET(Xsave.header, Context::kHeader);
+  PRIVBOX_SET(Xsave.size, Context::kVectorBytes);
   PRIVBOX_SET(Stack.red_zone, kRedZone);
   PRIVBOX_SET(Pkru.no_host, no_access(0));
   PRIVBOX_SET(Sys.rt_sigreturn, SYS_rt_sigreturn);
@@ -468,6 +477,38 @@ PLACE host_hook
 	pop	%\name
 .endr
 	ret
+
+# The same for a SYSCALL in the middle of a function, where any vector register may be in use.
+PLACE own_call_hook
+	push	%rbp
+	mov	%rsp, %rbp
+	sub	$Xsave.size, %rsp
+	and	$-64, %rsp
+.irp index, 0, 1, 2, 3, 4, 5, 6, 7
+	movq	$0, Xsave.header+8*\index(%rsp)
+.endr
+	mov	%rax, %r11
+	mov	%rdx, %rcx
+	mov	privbox_domain_anchor+Anchor.vector_mask(%rip), %eax
+	xor	%edx, %edx
+	xsave64	(%rsp)
+	mov	%r11, %rax
+	mov	%rcx, %rdx
+	call	privbox_domain_host_hook
+	mov	%rax, %r11
+	mov	%rdx, %rcx
+	pushfq
+	mov	privbox_domain_anchor+Anchor.vector_mask(%rip), %eax
+	xor	%edx, %edx
+	xrstor64 8(%rsp)
+	test	$Xsave.pkru, %eax
+	jnz	privbox_domain_refuse
+	popfq
+	mov	%r11, %rax
+	mov	%rcx, %rdx
+	leave
+	ret
+PLACE last
 
 .irp name, PLACE, THREAD_NUMBER, LOWER, RAISE, WITH_SECRET, BEGIN_BORROWING
 	.purgem	\name

@@ -90,7 +90,7 @@ inline bool give_stand_in(Lock& lock, Regions& regions, u64 ip, u64 variable) {
   }
   const std::optional<StandIn> stand_in = choose_stand_in(*libc, variable);
   return stand_in && regions.have_room() &&
-         divert(regions, ip, anchor.keys.constants,
+         divert(regions, {ip, ip + kJumpSize}, anchor.keys.constants,
                 [&](Stub& out) { write_stand_in(out, instruction, *stand_in); });
 }
 

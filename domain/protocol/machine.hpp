@@ -44,11 +44,20 @@ inline i64 check_32_bit_calls(Error& error) {
   i64 result = SYS_clone;
   i32 answer = 0;
   asm volatile(
-      "syscall; test %%rax, %%rax; jnz 1f\n"
-      "mov %3, %%eax; int $0x80; mov %%eax, %1\n"
-      "mov $60, %%eax; xor %%edi, %%edi; syscall; 1:"
+      "syscall\n"
+      "nopl %c5(%%rax)\n"
+      "test %%rax, %%rax\n"
+      "jnz 1f\n"
+      "mov %3, %%eax\n"
+      "int $0x80\n"
+      "mov %%eax, %1\n"
+      "mov %6, %%eax\n"
+      "xor %%edi, %%edi\n"
+      "syscall\n"
+      "nopl %c5(%%rax)\n"
+      "1:"
       : "+a"(result), "+m"(answer)
-      : "D"(CLONE_VM | CLONE_VFORK), "i"(kGetpid), "S"(0)
+      : "D"(CLONE_VM | CLONE_VFORK), "i"(kGetpid), "S"(0), "i"(kOwnCallMark), "i"(SYS_exit)
       : "rcx", "r11", "cc", "memory");
   if (result > 0) system_call(SYS_wait4, result, 0, __WCLONE, 0);
   system_call(SYS_rt_sigprocmask, SIG_SETMASK, &mask, 0, sizeof mask);

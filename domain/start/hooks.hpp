@@ -6,56 +6,71 @@
 #pragma once
 
 #include "../../base/symbols.hpp"
-#include "host_calls.hpp"
+#include "../core/code/install.hpp"
+#include "call_sites.hpp"
 #include "objects.hpp"
 
 namespace privbox::monitor {
 
-// glibc must have a place for each of the first kNeededInLibc, and the loader for the first two.
-inline constexpr u32 kHooked[] = {
-    SYS_mmap, SYS_mprotect, SYS_rt_sigaction,  SYS_sigaltstack, SYS_close_range, SYS_dup2,
-    SYS_dup3, SYS_close,    SYS_pkey_mprotect, SYS_shmat,       SYS_personality};
+// glibc must have a place for each of the first so many in kHooked, and the loader for two.
 inline constexpr u32 kNeededInLibc = 8;
 inline constexpr u8 kMoveToEax = 0xb8;
 
+constexpr bool takes_protection(i64 number) {
+  return number == SYS_mmap || number == SYS_mprotect || number == SYS_pkey_mprotect;
+}
+
 // Afterwards ZF is set if the call is still to be made.
-inline void call_hook(Stub& out) {
-  const u64 hook = address_of(label::host_hook);
+inline void call_hook(Stub& out, const char* entry = label::host_hook) {
+  const u64 hook = address_of(entry);
   out.bytes({0x48, 0x8d, 0x64, 0x24, 0x80, 0x49, 0xbb});  // lea rsp, [rsp-128]; mov r11,
   out.bytes(&hook, sizeof hook);
   out.bytes({0x41, 0xff, 0xd3, 0x48, 0x8d, 0xa4, 0x24, 0x80, 0, 0, 0});  // call r11; lea back
+}
+
+// Jumps five bytes on if eax is in kHooked.
+inline void select_by_number(Stub& out) {
+  u64 left = std::size(kHooked);
+  for (const u32 number : kHooked) {
+    out.bytes({0x3d});  // cmp eax, number; je
+    out.bytes(&number, sizeof number);
+    out.bytes({0x74, static_cast<u8>(--left * 7 + 5)});
+  }
+}
+
+// Goes on at the SYSCALL. From five bytes on it asks the hook first, which may make the call
+// itself.
+inline void finish_hook(Stub& out, Range call, const char* entry) {
+  out.jump(call.start);
+  call_hook(out, entry);
+  out.bytes({0x75, 0x05});  // jnz +5
+  out.jump(call.start);
+  out.jump(call.end);
 }
 
 // Needs the lock. `site` is an instruction of five bytes before a SYSCALL. `select` writes the code
 // that jumps five bytes on if the hook is wanted.
 template <class Select>
 bool hook_site(Regions& regions, u64 site, Select select) {
-  return divert(regions, site, 0, [&](Stub& out) {
+  return divert(regions, {site, site + 5}, 0, [&](Stub& out) {
     out.bytes(pointer_to<u8>(site), 5);
     select(out);
-    out.jump(site + 5);
-    call_hook(out);
-    out.bytes({0x75, 0x05});  // jnz +5
-    out.jump(site + 5);
-    out.jump(site + 7);
+    finish_hook(out, {site + 5, site + 7}, label::host_hook);
   });
 }
 
 // Needs the lock. Hooks each `mov eax, number; syscall`. Returns a bit for each kind that it found.
 inline u32 hook_calls(Regions& regions, u64 start, u64 end) {
-  const auto kind_at = [&](const u8* call) {
-    return std::find(std::begin(kHooked), std::end(kHooked), peek<u32>(address_of(call - 4))) -
-           kHooked;
-  };
-  const auto is_hooked = [&](const u8* call) {
-    return call[-5] == kMoveToEax && kind_at(call) != std::ssize(kHooked);
+  const auto number_at = [](const u8* call) { return peek<u32>(address_of(call - 4)); };
+  const auto wanted = [&](const u8* call) {
+    return call[-5] == kMoveToEax && is_hooked(number_at(call));
   };
   u32 found = 0;
   const u8* code = pointer_to<u8>(start);
-  for (u64 at = 5; (at = find_opcode(code, end - start, at, 5, 5, 2, is_hooked)) < end - start;
+  for (u64 at = 5; (at = find_opcode(code, end - start, at, 5, 5, 2, wanted)) < end - start;
        at += 2) {
-    const u32 number = kHooked[kind_at(code + at)];
-    found |= 1U << kind_at(code + at);
+    const u32 number = number_at(code + at);
+    found |= 1U << hooked_kind(number);
     const auto select = [number](Stub& out) {
       if (!takes_protection(number)) return out.bytes({0xeb, 0x05});  // jmp +5
       out.bytes({0xf6, 0xc2, PROT_EXEC, 0x75, 0x05});                 // test dl, PROT_EXEC; jnz +5
@@ -83,14 +98,6 @@ inline bool hook_any_call(Regions& regions) {
   // mov r8, r9; mov r9, [rsp+8]; syscall
   constexpr u8 kEnding[] = {0x4d, 0x89, 0xc8, 0x4c, 0x8b, 0x4c, 0x24, 0x08, 0x0f, 0x05};
   constexpr u64 kBefore = sizeof kEnding - 2;
-  const auto select = [](Stub& out) {
-    u64 left = std::size(kHooked);
-    for (const u32 number : kHooked) {
-      out.bytes({0x3d});  // cmp eax, number; je
-      out.bytes(&number, sizeof number);
-      out.bytes({0x74, static_cast<u8>(--left * 7 + 5)});
-    }
-  };
   const auto is_ending = [&](const u8* call) {
     return std::memcmp(call - kBefore, kEnding, sizeof kEnding) == 0;
   };
@@ -99,7 +106,7 @@ inline bool hook_any_call(Regions& regions) {
   bool hooked = false;
   for (u64 at = kBefore; (at = find_opcode(code.bytes, size, at, 5, 5, 2, is_ending)) < size;
        at += 2) {
-    hooked = hook_site(regions, code.span.start + at - 5, select);
+    hooked = hook_site(regions, code.span.start + at - 5, select_by_number);
     if (!hooked) break;
   }
   return hooked;
@@ -123,7 +130,8 @@ inline bool hook_close(Regions& regions) {
     out.bytes({0x74, 0x01, 0xc3});  // jz +1; ret
     out.jump(callee);
   };
-  return makes_it_itself || (callee != 0 && divert(regions, site, 0, write, kCallOpcode));
+  return makes_it_itself ||
+         (callee != 0 && divert(regions, {site, site + kJumpSize}, 0, write, kCallOpcode));
 }
 
 // Needs the lock.

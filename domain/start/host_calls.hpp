@@ -1,15 +1,28 @@
 // SPDX-License-Identifier: MIT
 // The host is trusted, and its system calls are not intercepted. But it must not make unscanned
-// code, install a handler or free a domain's descriptor behind the monitor's back, so glibc's calls
-// for that come here.
+// code, install a handler or free a domain's descriptor behind the monitor's back, so its calls for
+// that come here.
 #pragma once
 
 #include <sys/personality.h>
 #include <sys/shm.h>
 
 #include "host_threads.hpp"
+#include "own_calls.hpp"
 
 namespace privbox::monitor {
+
+// Needs the lock. As load_code, and hooks the code's own system calls.
+inline i64 load_host_code(Regions& regions, Range range, int descriptor, u64 offset) {
+  if (const i64 error = load_code(regions, range.start, range.size(), 0, descriptor, offset))
+    return error;
+  const u64 open = descriptor >= 0 ? hook_own_calls(regions, range, descriptor, offset)
+                                   : hook_own_calls(regions, range);
+  if (open == 0) return 0;
+  protect_pages(range.start, range.size(), PROT_READ);
+  say("new code at offset ", Hex{offset + open - range.start}, kOwnCallRemedy, ".");
+  return -EACCES;
+}
 
 // What the host maps later is under key 0, and domains cannot read it.
 inline i64 host_code(Monitor& monitor, const CallPacket& call) {
@@ -21,10 +34,11 @@ inline i64 host_code(Monitor& monitor, const CallPacket& call) {
   if (call.number != SYS_mmap) {
     if (!is_page_range(arguments[0], size)) return -EINVAL;
     if (size == 0) return 0;
-    const i64 result = load_code(monitor.regions, arguments[0], size, 0, kInPlace, 0);
+    const i64 result =
+        load_host_code(monitor.regions, {arguments[0], arguments[0] + size}, kInPlace, 0);
     if (result != -ENOMEM || system_call(SYS_mprotect, arguments[0], size, PROT_READ) != 0)
       return result;
-    return load_code(monitor.regions, arguments[0], size, 0, kInPlace, 0);
+    return load_host_code(monitor.regions, {arguments[0], arguments[0] + size}, kInPlace, 0);
   }
   const int descriptor = (arguments[3] & MAP_ANONYMOUS) != 0 ? -1 : static_cast<int>(arguments[4]);
   if ((arguments[3] & MAP_SHARED) != 0) return -EACCES;
@@ -37,7 +51,8 @@ inline i64 host_code(Monitor& monitor, const CallPacket& call) {
   const i64 mapped =
       system_call(SYS_mmap, arguments[0], size, PROT_READ, arguments[3], descriptor, arguments[5]);
   if (mapped < 0) return mapped;
-  const i64 result = load_code(monitor.regions, mapped, size, 0, descriptor, arguments[5]);
+  const i64 result =
+      load_host_code(monitor.regions, {word(mapped), mapped + size}, descriptor, arguments[5]);
   if (result != 0 && (arguments[3] & MAP_FIXED) == 0) system_call(SYS_munmap, mapped, size);
   return result != 0 ? result : mapped;
 }
@@ -47,8 +62,6 @@ inline i64 host_signal_stack(const stack_t* wanted, stack_t* old) {
   stack_t& own = host_thread->alternate[0];
   const stack_t before = described(own, address_of(&wanted));
   const i64 result = wanted != nullptr ? set_alternate(own, *wanted, address_of(&wanted)) : 0;
-  // The host's handlers return through the kernel, so nothing could arm the stack again.
-  own.ss_flags = 0;
   if (result == 0 && old != nullptr) *old = before;
   return result;
 }
@@ -83,10 +96,6 @@ inline i64 host_close(Own& own, Descriptors& descriptors, const CallPacket& call
     from = number + 1;
   }
   return from <= last ? system_call(SYS_close_range, from, last, call.arguments[2]) : 0;
-}
-
-constexpr bool takes_protection(i64 number) {
-  return number == SYS_mmap || number == SYS_mprotect || number == SYS_pkey_mprotect;
 }
 
 inline i64 host_call(Monitor& monitor, const CallPacket& call) {

@@ -1,10 +1,10 @@
 // SPDX-License-Identifier: MIT
-// Gets the instructions that change keys out of the code that the process already has.
+// Gets the instructions that change keys out of the code that the process already has, and hooks
+// its own system calls.
 #pragma once
 
-#include "../core/code/install.hpp"
 #include "mappings.hpp"
-#include "objects.hpp"
+#include "own_calls.hpp"
 
 namespace privbox::monitor {
 
@@ -13,7 +13,7 @@ inline i64 clean_code(Regions& regions, u64 start, u64 end, const char* name, Er
   const u8* code = pointer_to<u8>(start);
   const u64 size = end - start;
   for (u64 at = find_unsafe(code, size); at < size; at = find_unsafe(code, size, at + 1)) {
-    if (is_between(start + at, label::start, label::end)) continue;
+    if (is_in_gate_code(start + at)) continue;
     const u64 first = page_of(at - std::min<u64>(at, 1024));
     const u64 last = std::min(size, round_up(at + 1024, kPage));
     if (load_code(regions, start + first, last - first, 0, kInPlace, 0) == 0) continue;
@@ -43,6 +43,10 @@ inline i64 clean_all_code(Regions& regions, MappedFiles& mapped_files, Error& er
     if (regions.covers(mapping.start, mapping.end)) return 0;  // our stubs
     if (mapping.modes[0] != 'r') {
       system_call(SYS_mprotect, mapping.start, mapping.end - mapping.start, PROT_READ | PROT_EXEC);
+    }
+    if (const u64 open = hook_own_calls(regions, {mapping.start, mapping.end})) {
+      return fail(error, Cause::unsupported, "code at ", Hex{open}, kOwnCallRemedy,
+                  ", or do not load ", mapping.name.data());
     }
     const u64 start = mapping.start - (mapping.start == last_end ? kPage : 0);
     last_end = mapping.end;

@@ -83,9 +83,9 @@ inline void take_foreign_signal(Monitor& monitor, int number, siginfo_t* info, u
     pointer_to<void(int, siginfo_t*, void*)>(action.handler)(number, info, frame);
   }
   // The return would otherwise put back the signal stack of before the thread had a slot.
-  if (host_thread != nullptr) {
-    frame->uc_stack = real_signal_stack(*host_thread);
-  }
+  if (host_thread == nullptr) return;
+  const stack_t own = std::exchange(frame->uc_stack, real_signal_stack(*host_thread));
+  if ((own.ss_flags & kAutoDisarm) != 0) rearm(own);
 }
 
 }  // namespace privbox::monitor

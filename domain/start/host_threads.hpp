@@ -37,7 +37,7 @@ inline i64 admit_thread(Monitor& monitor, Error& error) {
     return fail(error, Cause::unsupported, "this thread cannot use domains here (",
                 strerrordesc_np(static_cast<int>(-refusal)), ")");
   }
-  own_stack.ss_flags = 0;
+  own_stack.ss_flags &= kAutoDisarm;
   leave_restartable_sequences();
   thread->tid = static_cast<i32>(system_call(SYS_gettid));
   thread->base.domain = &monitor.domains.host();

@@ -3,13 +3,18 @@ add_library(domain_plugin MODULE plugin.c)
 target_link_options(domain_plugin PRIVATE -Wl,-z,lazy)
 
 add_executable(domain_tests domain_test.cpp files_test.cpp filter_test.cpp host_test.cpp
-  library_test.cpp signal_test.cpp)
+  library_test.cpp own_calls_test.cpp signal_test.cpp)
 target_link_libraries(domain_tests PRIVATE privbox::compiled)
 foreach(place RANGE 3)
   add_library(domain_among_code_${place} MODULE among_code.c)
   target_compile_definitions(domain_among_code_${place} PRIVATE PLACE=${place})
   add_dependencies(domain_tests domain_among_code_${place})
 endforeach()
+
+add_library(domain_own_calls MODULE own_calls.c)
+add_library(domain_unhookable MODULE own_calls.c)
+target_compile_definitions(domain_unhookable PRIVATE UNHOOKABLE)
+add_dependencies(domain_tests domain_own_calls domain_unhookable)
 
 # With a copy of the monitor whose defences can be turned off. No other target has one.
 file(GLOB_RECURSE monitor CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/domain/*.?pp)

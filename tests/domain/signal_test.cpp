@@ -223,6 +223,36 @@ TEST_F(Signals, OfTheHostsOwnFaultsWorkAsBefore) {
   EXPECT_EQ(in_child(child), 128 + SIGILL);
 }
 
+// The stack is set before the thread's first request, and then after it.
+TEST_F(Signals, KeepTheHostsAutodisarm) {
+  constexpr int kAutoDisarm = INT32_MIN;
+  static char alternate[1 << 16];
+  static int disarmed;
+  const auto flags = [] {
+    stack_t now{};
+    return sigaltstack(nullptr, &now), now.ss_flags;
+  };
+  const auto look = [](int) {
+    stack_t now{};
+    sigaltstack(nullptr, &now);
+    const auto* here = reinterpret_cast<char*>(&now);
+    if (now.ss_flags == SS_DISABLE && here > alternate && here < std::end(alternate)) ++disarmed;
+  };
+  const Handler handler(SIGUSR2, look, SA_ONSTACK);
+  std::thread([&] {
+    for (int round = 0; round < 2; ++round) {
+      const stack_t stack{alternate, kAutoDisarm, sizeof alternate};
+      ASSERT_EQ(sigaltstack(&stack, nullptr), 0);
+      make();
+      disarmed = 0;
+      raise(SIGUSR2);
+      raise(SIGUSR2);
+      EXPECT_EQ(disarmed, 2);
+      EXPECT_EQ(flags(), kAutoDisarm);
+    }
+  }).join();
+}
+
 TEST_F(Signals, StillCancelAThreadThatUsedADomain) {
   const domain one = make();
   static std::atomic<bool> ready;

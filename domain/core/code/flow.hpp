@@ -11,6 +11,8 @@
 
 namespace privbox::monitor {
 
+inline constexpr u64 kJumpSize = 5;
+
 // Code that is to run in `span`, and can be read at `bytes`.
 struct Code {
   Range span;
@@ -23,14 +25,15 @@ class Instruction : public ZydisDecodedInstruction {
     ZydisDecoderInit(&decoder_, ZYDIS_MACHINE_MODE_LONG_64, ZYDIS_STACK_WIDTH_64);
   }
 
-  bool decode(const Code& code, u64 address) {
+  bool decode(const Code& code, u64 address, ZydisDecodedOperand* operands = nullptr) {
     span.start = address;
-    if (!code.span.contains(address) ||
-        !ZYAN_SUCCESS(ZydisDecoderDecodeInstruction(&decoder_, nullptr,
-                                                    code.bytes + (address - code.span.start),
-                                                    code.span.end - address, this))) {
+    if (!code.span.contains(address)) return false;
+    const u8* bytes = code.bytes + (address - code.span.start);
+    const u64 size = code.span.end - address;
+    if (!ZYAN_SUCCESS(operands != nullptr
+                          ? ZydisDecoderDecodeFull(&decoder_, bytes, size, this, operands)
+                          : ZydisDecoderDecodeInstruction(&decoder_, nullptr, bytes, size, this)))
       return false;
-    }
     span.end = address + length;
     return true;
   }

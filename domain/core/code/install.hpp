@@ -65,7 +65,7 @@ class NewCode {
   // A page of the host may hold the gates, and they stay as they are.
   u64 next_unsafe(u64 at) const {
     at = find_unsafe(bytes(), size_, at);
-    while (at < size_ && is_between(address_ + at, label::start, label::end)) {
+    while (at < size_ && is_in_gate_code(address_ + at)) {
       at = find_unsafe(bytes(), size_, at + 1);
     }
     return at;
@@ -98,7 +98,7 @@ class NewCode {
   }
 
   static bool is_unsafe_seam(const u8* seam, u64 address) {
-    return find_unsafe(seam, 4) != 4 && !is_between(address, label::start, label::end);
+    return find_unsafe(seam, 4) != 4 && !is_in_gate_code(address);
   }
 
   u64 address_;
@@ -124,13 +124,14 @@ bool patch(Regions& regions, u64 address, u64 size, int key, Edit edit) {
 inline constexpr u8 kCallOpcode = 0xe8;
 inline constexpr u8 kJumpOpcode = 0xe9;
 
-// Puts a branch to what `write(stub)` makes over the host's instruction at `site`.
+// Puts a branch to what `write(stub)` makes over the host's instructions in `room`.
 template <class Write>
-bool divert(Regions& regions, u64 site, int key, Write write, u8 opcode = kJumpOpcode) {
-  return patch(regions, site, 5, key, [&](u8* copy, Stubs& stubs) {
-    const u64 stub = stubs.add(site, write);
+bool divert(Regions& regions, Range room, int key, Write write, u8 opcode = kJumpOpcode) {
+  return patch(regions, room.start, room.size(), key, [&](u8* copy, Stubs& stubs) {
+    const u64 stub = stubs.add(room.start, write);
+    std::memset(copy, 0x90, room.size());
     copy[0] = opcode;
-    store32(copy + 1, stub - (site + 5));
+    store32(copy + 1, stub - (room.start + kJumpSize));
     return stub != 0;
   });
 }

@@ -35,8 +35,6 @@ class Rewriter {
   }
 
  private:
-  static constexpr u64 kJumpSize = 5;
-
   bool decode(u64 at) { return in_.decode({{address_, address_ + size_}, code_}, address_ + at); }
 
   bool trap(u64 at) {

@@ -59,6 +59,21 @@ inline bool push_vectors(Thread& thread, Frame& frame, u64 to, u32 size) {
   return pushed;
 }
 
+// Runs in the host, whose sigreturn is the kernel's and would not arm a stack with SS_AUTODISARM
+// again. The frame still lies on it, so no signal may come before that return.
+inline void rearm(const stack_t& stack) {
+  const u64 all = ~u64{0};
+  system_call(SYS_rt_sigprocmask, SIG_SETMASK, &all, 0, sizeof all);
+  sigaltstack(&stack, nullptr);
+}
+
+// Stands in for such a handler. The fourth argument's register is taken.
+inline void run_and_rearm(int number, siginfo_t* info, void* frame, u64, u64 handler,
+                          const stack_t* stack) {
+  pointer_to<void(int, siginfo_t*, void*)>(handler)(number, info, frame);
+  rearm(*stack);
+}
+
 // Starts a handler as the kernel would. The host returns from it with the kernel's sigreturn.
 inline bool push_frame(Thread& thread, Frame& frame, const Action& action, const siginfo_t& info) {
   Context& context = frame.context;
@@ -91,6 +106,9 @@ inline bool push_frame(Thread& thread, Frame& frame, const Action& action, const
   out.machine.fpregs = pointer_to<_libc_fpstate>(vectors);
   out.mask = thread.mask_after_wait.value_or(thread.mask);
   out.info = info;
+  const bool rearms = domain.is_host() && (alternate.ss_flags & kAutoDisarm) != 0;
+  const stack_t disarmed = described(alternate, 0);
+  if (rearms) std::memcpy(out.machine.__reserved1, &disarmed, sizeof disarmed);
   if (!push_vectors(thread, frame, vectors, state_size) ||
       !copy_out(thread, domain, sp, &out, sizeof out))
     return false;
@@ -102,7 +120,12 @@ inline bool push_frame(Thread& thread, Frame& frame, const Action& action, const
   context.regs[REG_RDX] = sp + offsetof(SignalFrame, flags);
   context.regs[REG_RAX] = 0;
   context.regs[REG_RSP] = sp;
-  context.regs[REG_RIP] = context.regs[REG_RCX] = action.handler;
+  if (rearms) {
+    context.regs[REG_R8] = action.handler;
+    context.regs[REG_R9] = sp + offsetof(SignalFrame, machine.__reserved1);
+  }
+  context.regs[REG_RIP] = context.regs[REG_RCX] =
+      rearms ? address_of(&run_and_rearm) : action.handler;
   context.regs[REG_EFL] = kPlainFlags;
   thread.mask = handler_mask(thread.mask, action, info.si_signo);
   return true;

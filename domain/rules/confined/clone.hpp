@@ -36,6 +36,7 @@ inline i64 clone_into(Monitor& monitor, Thread& child, u64 flags) {
   register Monitor* r12 asm("r12") = &monitor;
   asm volatile(
       "syscall\n"
+      "nopl %c[mark](%%rax)\n"
       "test %%rax, %%rax\n"
       "jnz 1f\n"
       "mov %%r9, %%rdi\n"
@@ -44,7 +45,7 @@ inline i64 clone_into(Monitor& monitor, Thread& child, u64 flags) {
       "1:"
       : "+a"(result)
       : "D"(flags), "S"(child.slot() + kSlotStackTop), "d"(&child.tid), "r"(r10), "r"(r8), "r"(r9),
-        "r"(r12), "b"(&run_program_thread)
+        "r"(r12), "b"(&run_program_thread), [mark] "i"(kOwnCallMark)
       : "rcx", "r11", "cc", "memory");
   if (result < 0 || waits) child.tid = 0;
   return result;
