@@ -3,87 +3,12 @@
 #pragma once
 
 #include <atomic>
-#include <bit>
-#include <new>
 #include <span>
 #include <utility>
-#include <vector>
 
-#include "../../base/system.hpp"
-#include "own_pages.hpp"
-#include "types.hpp"
+#include "vector.hpp"
 
 namespace privbox::jit {
-
-// To throw calls malloc, so a side exit gives a buffer of __builtin_setjmp's to jump to instead.
-constinit inline thread_local void** out_of_memory_escape [[gnu::tls_model("initial-exec")]] =
-    nullptr;
-
-[[noreturn, gnu::noinline]] inline void run_out_of_memory() {
-  if (out_of_memory_escape != nullptr) __builtin_longjmp(out_of_memory_escape, 1);
-  throw std::bad_alloc();
-}
-
-// Keeps freed blocks, by powers of two. A small translation would otherwise spend most of its time
-// mapping, faulting in and unmapping its buffers.
-class PagePool {
- public:
-  static void* take(u64 size) {
-    for (std::atomic<u64>& spare : spares_[order_of(size)]) {
-      if (const u64 block = spare.exchange(0)) return pointer_to<void>(block);
-    }
-    const u64 block = OwnPages::map(u64{1} << order_of(size));
-    if (block == 0) run_out_of_memory();
-    return pointer_to<void>(block);
-  }
-
-  static void give(void* block, u64 size) {
-    for (std::atomic<u64>& spare : spares_[order_of(size)]) {
-      u64 none = 0;
-      if (spare.compare_exchange_strong(none, address_of(block))) return;
-    }
-    OwnPages::unmap(address_of(block), u64{1} << order_of(size));
-  }
-
-  static void release() {
-    for (std::size_t order = 0; order < spares_.size(); ++order) {
-      for (std::atomic<u64>& spare : spares_[order]) {
-        if (const u64 block = spare.exchange(0)) OwnPages::unmap(block, u64{1} << order);
-      }
-    }
-  }
-
- private:
-  static int order_of(u64 size) { return std::bit_width(std::max(size, kPage) - 1); }
-
-  static inline std::array<std::array<std::atomic<u64>, 8>, 48> spares_;
-};
-
-template <class T>
-struct PageAllocator {
-  using value_type = T;
-
-  PageAllocator() = default;
-  template <class U>
-  explicit PageAllocator(const PageAllocator<U>& /*other*/) {}
-
-  // NOLINTBEGIN(bugprone-sizeof-expression): T may be a pointer
-  T* allocate(std::size_t count) { return static_cast<T*>(PagePool::take(count * sizeof(T))); }
-  void deallocate(T* items, std::size_t count) { PagePool::give(items, count * sizeof(T)); }
-  // NOLINTEND(bugprone-sizeof-expression)
-  bool operator==(const PageAllocator&) const = default;
-};
-
-template <class T>
-using Vector = std::vector<T, PageAllocator<T>>;
-
-// Only the pages that get used cost anything, while each regrowth is a copy.
-template <class T>
-Vector<T> vector_with_room(std::size_t count) {
-  Vector<T> items;
-  items.reserve(count);
-  return items;
-}
 
 // An array that only grows and never moves, so a signal handler can read it without a lock.
 template <class T>
@@ -114,7 +39,7 @@ class Log {
   void commit(std::size_t count) { size_.fetch_add(count, std::memory_order_release); }
 
   void append(std::span<const T> more) {
-    std::ranges::copy(more, extend(more.size()).begin());
+    std::copy_n(more.data(), more.size(), extend(more.size()).data());
     commit(more.size());
   }
 

@@ -55,7 +55,7 @@ class Discovery {
     while (code.contains(pc) && size() < Region::kMaxInstructions && is_new(pc)) {
       indices_[pc] = size();
       const Instruction& instruction =
-          region_.instructions.emplace_back(reader_.read(pc, code.end));
+          region_.instructions.push_back(reader_.read(pc, code.end));
       if (instruction.length == 0) break;
       tables_.observe(instruction, reader_.decoder());
       // To leave at the function's start lets the thread come back when it returns.

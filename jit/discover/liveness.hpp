@@ -14,7 +14,8 @@ class Liveness {
   void solve() {
     for (bool changed = true; changed;) {
       changed = false;
-      for (auto run = region_.runs.rbegin(); run != region_.runs.rend(); ++run) {
+      for (auto* run = region_.runs.end(); run != region_.runs.begin();) {
+        --run;
         for (u32 index = run->end; index-- > run->first;) {
           Instruction& instruction = region_.instructions[index];
           instruction.live_after = after(instruction);

@@ -60,7 +60,7 @@ class Plugins {
   }
 
   Plugin& add(Range range) {
-    Plugin& plugin = plugins_.emplace_back();
+    Plugin& plugin = plugins_.push_back();
     plugin.range = range;
     plugin.latch = latches_.extend(1).data();
     latches_.commit(1);
@@ -79,7 +79,7 @@ class Plugins {
     for (std::size_t index = plugins_.size(); index-- != 0;) {
       if (!plugins_[index].is_loaded() && ++away == kMostKept) wasted_ += take(index).code_bytes;
     }
-    return &plugins_.emplace_back(std::move(plugin));
+    return &plugins_.push_back(std::move(plugin));
   }
 
   // Opens the entries of an earlier version of the object at `address`, and of those that it needs.
@@ -105,7 +105,7 @@ class Plugins {
 
   Plugin take(std::size_t index) {
     Plugin plugin = std::move(plugins_[index]);
-    plugins_.erase(plugins_.begin() + static_cast<i64>(index));
+    plugins_.remove_at(index);
     return plugin;
   }
 

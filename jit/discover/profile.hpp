@@ -130,7 +130,7 @@ class Profile {
     if (words_.empty() || words_.back().size() == kWordsAtOnce) {
       words_.push_back(vector_with_room<u64>(kWordsAtOnce));
     }
-    return address_of(&words_.back().emplace_back());
+    return address_of(&words_.back().push_back());
   }
 
   Notes notes_;

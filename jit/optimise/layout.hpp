@@ -59,7 +59,8 @@ class Arranger {
   }
 
   void place_function(u32 start) {
-    pending_.assign(1, start);
+    pending_.clear();
+    pending_.push_back(start);
     for (std::size_t next = 0; next < pending_.size(); ++next) {
       for (u32 index = pending_[next]; index != kNoIndex && states_[index].placed == 0;) {
         index = place(index);

@@ -27,11 +27,11 @@ class Detours {
     return shared_label(far_calls_, pc);
   }
 
-  Label landing_for_dispatch() { return indirect_calls_.emplace_back(out_.new_label()); }
+  Label landing_for_dispatch() { return indirect_calls_.push_back(out_.new_label()); }
   Label wrong_return() const { return Label::at(routines_.returned); }
 
   Label exit(Exit reason, u64 pc) {
-    return exits_.emplace_back(Detour{out_.new_label(), pc, reason}).label;
+    return exits_.push_back(Detour{out_.new_label(), pc, reason}).label;
   }
 
   // A side exit right here.

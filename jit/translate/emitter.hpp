@@ -82,7 +82,7 @@ class Emitter {
 
   // Labels below the constructor's `label_count` exist from the start.
   Label new_label() {
-    labels_.emplace_back();
+    labels_.push_back();
     return {static_cast<u32>(labels_.size() - 1)};
   }
   void bind(Label label) { labels_[label.id].offset = offset(); }

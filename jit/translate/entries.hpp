@@ -39,7 +39,7 @@ class Entries {
     out.mark(Mark::boxed(pc));
   }
 
-  void clear() { newest_.assign(newest_.size(), 0); }
+  void clear() { std::fill(newest_.begin(), newest_.end(), 0); }
 
   void begin_image(u32 start) {
     image_start_ = start;

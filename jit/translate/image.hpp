@@ -14,7 +14,7 @@ class Image {
  public:
   Image(u32 start, u64 code_capacity, u32 flags = 0)
       : capacity_(std::min<u64>(round_up(code_capacity, kPage), PRIVBOX_IMAGE_MAX_CODE)),
-        storage_(PageAllocator<u8>().allocate(allocation())) {
+        storage_(static_cast<u8*>(PagePool::take(allocation()))) {
     header() = {PRIVBOX_IMAGE_MAGIC, PRIVBOX_IMAGE_VERSION, start, 0, 0, flags};
   }
   Image(Image&& other) noexcept
@@ -23,7 +23,7 @@ class Image {
         storage_(std::exchange(other.storage_, nullptr)) {}
   Image& operator=(Image&&) = delete;
   ~Image() {
-    if (storage_ != nullptr) PageAllocator<u8>().deallocate(storage_, allocation());
+    if (storage_ != nullptr) PagePool::give(storage_, allocation());
   }
 
   privbox_image& header() const { return *reinterpret_cast<privbox_image*>(storage_); }

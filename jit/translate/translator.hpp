@@ -55,7 +55,7 @@ class Translator {
   std::optional<Image> optimise(u64 pc) {
     Region region = Arranger(Gatherer(source_, known_, profile_, options).run(pc)).run();
     for (const Instruction& instruction : region.instructions) {
-      if (instruction.length != 0) optimised_.emplace_back(instruction.pc, instruction.entry);
+      if (instruction.length != 0) optimised_.push_back({instruction.pc, instruction.entry});
     }
     return write_region(region, nullptr);
   }

@@ -4,7 +4,6 @@
 
 #include <pthread.h>
 
-#include <mutex>
 
 #include "../../../base/lock.hpp"
 #include "../../../base/roll.hpp"
@@ -28,7 +27,7 @@ class Runtime {
 
   // Asking for the pid is optional, since a seccomp filter may forbid it.
   static Failure start(Mode mode, bool report_failures, bool track_pid) try {
-    auto* runtime = new (PageAllocator<Runtime>().allocate(1)) Runtime(report_failures);
+    auto* runtime = new (PagePool::take(sizeof(Runtime))) Runtime(report_failures);
     if (track_pid) runtime->owner_pid_ = system_call(SYS_getpid);
     if (system_call(SYS_madvise, address_of(runtime->own_), kPage, MADV_WIPEONFORK) != 0) {
       return fail(ENOSYS, "the kernel has no MADV_WIPEONFORK");
@@ -105,7 +104,7 @@ class Runtime {
   template <class Action>
   auto inspect(Action action) {
     const SignalsBlocked blocked;
-    const std::lock_guard locked(own_->lock);
+    const Locked locked(own_->lock);
     return action(std::as_const(*box_), exits_.log());
   }
 
@@ -136,7 +135,7 @@ class Runtime {
   static Failure out_of_memory() { return {ENOMEM, {"there is no memory left for a box"}}; }
 
   Failure open_box(Mode mode) {
-    Box* box = new (PageAllocator<Box>().allocate(1)) Box(mode, tuning_, box_);
+    Box* box = new (PagePool::take(sizeof(Box))) Box(mode, tuning_, box_);
     const Failure failure = box->open(&on_exit);
     if (failure) return failure;
     box_ = box;
@@ -146,7 +145,7 @@ class Runtime {
 
   template <class Action>
   Failure change(Action action) {
-    const std::lock_guard locked(own_->lock);
+    const Locked locked(own_->lock);
     if (is_stopped()) return fail(ECANCELED, "boxing has ended in this process");
     const u64 epoch = box_->epoch();
     const Failure failure = unless_out_of_memory([&] {
@@ -220,7 +219,7 @@ class Runtime {
   static void release_thread(Runtime& runtime) {
     if (Thread::current() == nullptr) return;
     const SignalsBlocked blocked;
-    const std::lock_guard locked(runtime.own_->lock);
+    const Locked locked(runtime.own_->lock);
     if (runtime.is_inherited()) new (&runtime.stacks_) RuntimeStacks;
     if (context.generation == runtime.own_->generation) {
       unless_out_of_memory([&] { return runtime.threads_.remove(*Thread::current()), Failure{}; });
@@ -237,7 +236,7 @@ class Runtime {
     const SignalsBlocked blocked;
     Range object;
     {
-      const std::lock_guard locked(own_->lock);
+      const Locked locked(own_->lock);
       object = UnloadWatch::release(slot);
     }
     change([&] { return box_->forget_object(object), Failure{}; });

@@ -63,7 +63,7 @@ inline void announce(const Twin& twin) {
     UnwindTable table;
     Entry entry;
   };
-  auto* announced = new (PageAllocator<Announced>().allocate(1)) Announced{UnwindTable(twin), {}};
+  auto* announced = new (PagePool::take(sizeof(Announced))) Announced{UnwindTable(twin), {}};
   const std::span<const u8> file = announced->table.file();
   Entry* entry = &announced->entry;
   *entry = {descriptor.first, nullptr, file.data(), file.size()};

@@ -4,7 +4,6 @@
 
 #include <cpuid.h>
 
-#include <chrono>
 
 #include "../../../base/box_or_domains.hpp"
 #include "../../../base/stats_line.hpp"
@@ -112,13 +111,12 @@ class Process {
     explicit Timer(Process& process) : process_(process) {}
     Timer(const Timer&) = delete;
     ~Timer() {
-      const auto elapsed = std::chrono::steady_clock::now() - start_;
-      process_.startup_us_ += std::chrono::ceil<std::chrono::microseconds>(elapsed).count();
+      process_.startup_us_ += round_up(nanoseconds(CLOCK_MONOTONIC) - start_, 1000) / 1000;
     }
 
    private:
     Process& process_;
-    std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+    i64 start_ = nanoseconds(CLOCK_MONOTONIC);
   };
 
   static Process& instance() {
