@@ -18,7 +18,7 @@
 #include <string>
 #include <system_error>
 
-#include "../../kernel/abi/privbox.h"
+#include "../../jit/common/abi.hpp"
 
 namespace privbox {
 
@@ -98,7 +98,7 @@ inline bool probe_address_space() {
 
 struct CreateProbe {
   int error;
-  privbox_create_args args;
+  trusted::privbox_create_args args;
 };
 
 inline CreateProbe create_box_here() {
@@ -107,7 +107,7 @@ inline CreateProbe create_box_here() {
       mmap(nullptr, PRIVBOX_SIZE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   probe.args.abi_version = PRIVBOX_ABI_VERSION;
   probe.args.twin = reinterpret_cast<uintptr_t>(twin);
-  if (twin == MAP_FAILED || syscall(SYS_arch_prctl, ARCH_PRIVBOX_CREATE, &probe.args) != 0) {
+  if (twin == MAP_FAILED || syscall(SYS_arch_prctl, trusted::kArchCreate, &probe.args) != 0) {
     probe.error = errno;
   }
   return probe;
@@ -149,7 +149,7 @@ inline Support probe_support() {
   support.glibc_recent = detail::is_recent_glibc(support.glibc_version);
   support.executable_memory = detail::probe_executable_memory();
   support.address_space = detail::probe_address_space();
-  if (const long version = syscall(SYS_arch_prctl, ARCH_PRIVBOX_VERSION, 0); version > 0) {
+  if (const long version = syscall(SYS_arch_prctl, trusted::kArchVersion, 0); version > 0) {
     support.abi_version = version;
     detail::probe_create(support);
   }

@@ -15,7 +15,7 @@
 #include <string>
 #include <vector>
 
-#include "../../kernel/verifier/verify.c"  // NOLINT(bugprone-suspicious-include)
+#include "../../jit/common/verifier.hpp"
 
 namespace privbox {
 
@@ -98,10 +98,10 @@ inline const char* advice_on_age(std::span<const uint8_t> code) {
 
 // An image whose code is `body` and then at least one ud2.
 inline std::vector<uint8_t> make_image(std::span<const uint8_t> body, uint32_t start = PRIVBOX_CODE,
-                                       std::span<const privbox_slot> slots = {}) {
+                                       std::span<const trusted::privbox_slot> slots = {}) {
   const bool odd = body.size() % 2 != 0;
   const size_t pages = (body.size() + (odd ? 5 : 2) + PRIVBOX_PAGE - 1) / PRIVBOX_PAGE;
-  const privbox_image header{PRIVBOX_IMAGE_MAGIC,
+  const trusted::privbox_image header{PRIVBOX_IMAGE_MAGIC,
                              PRIVBOX_IMAGE_VERSION,
                              start,
                              static_cast<uint32_t>(pages * PRIVBOX_PAGE),
@@ -128,25 +128,25 @@ class Verifier {
  public:
   // One whole image, header and slots included.
   [[nodiscard]] std::optional<Rejection> add_image(std::span<const uint8_t> bytes) {
-    privbox_image header{};
+    trusted::privbox_image header{};
     std::copy_n(bytes.begin(), std::min(bytes.size(), sizeof header),
                 reinterpret_cast<uint8_t*>(&header));
-    privbox_verdict verdict = privbox_check_header(&header, bytes.size(), end());
-    if (verdict.outcome != PRIVBOX_ACCEPTED) return malformed(verdict.reason);
+    trusted::privbox_verdict verdict = trusted::privbox_check_header(&header, bytes.size(), end());
+    if (verdict.outcome != trusted::PRIVBOX_ACCEPTED) return malformed(verdict.reason);
 
     const std::vector<uint8_t> aligned(bytes.begin(), bytes.end());
     std::vector<uint8_t> labels(PRIVBOX_LABEL_BYTES(header.code_size));
-    const privbox_host host{end(), labels_.data(), label_at, nullptr};
-    verdict = privbox_verify(reinterpret_cast<const privbox_image*>(aligned.data()), aligned.size(),
+    const trusted::privbox_host host{end(), labels_.data(), label_at, nullptr};
+    verdict = trusted::privbox_verify(reinterpret_cast<const trusted::privbox_image*>(aligned.data()), aligned.size(),
                              &host, labels.data());
-    if (verdict.outcome == PRIVBOX_REJECTED) {
+    if (verdict.outcome == trusted::PRIVBOX_REJECTED) {
       const auto code = bytes.subspan(sizeof header, header.code_size);
       const std::string subject = verdict.subject;
       return Rejection{
           images_ + 1, verdict.offset, detail::display_instruction(code, verdict.offset),
           subject + (subject.empty() ? "" : " ") + verdict.reason + detail::advice_on_age(code)};
     }
-    if (verdict.outcome != PRIVBOX_ACCEPTED) return malformed(verdict.reason);
+    if (verdict.outcome != trusted::PRIVBOX_ACCEPTED) return malformed(verdict.reason);
     labels_.insert(labels_.end(), labels.begin(), labels.end());
     ++images_;
     return std::nullopt;
@@ -169,12 +169,12 @@ class Verifier {
   [[nodiscard]] std::optional<Rejection> add_file(std::istream& file) {
     if (file.peek() == std::istream::traits_type::eof()) return malformed("the file is empty");
     while (file.peek() != std::istream::traits_type::eof()) {
-      privbox_image header{};
+      trusted::privbox_image header{};
       file.read(reinterpret_cast<char*>(&header), sizeof header);
       if (!file && header.magic == PRIVBOX_IMAGE_MAGIC) return truncated();
-      const uint64_t rest = header.code_size + uint64_t{header.slot_count} * sizeof(privbox_slot);
-      const privbox_verdict verdict = privbox_check_header(&header, sizeof header + rest, end());
-      if (verdict.outcome != PRIVBOX_ACCEPTED) return malformed(verdict.reason);
+      const uint64_t rest = header.code_size + uint64_t{header.slot_count} * sizeof(trusted::privbox_slot);
+      const trusted::privbox_verdict verdict = trusted::privbox_check_header(&header, sizeof header + rest, end());
+      if (verdict.outcome != trusted::PRIVBOX_ACCEPTED) return malformed(verdict.reason);
 
       std::vector<uint8_t> image(sizeof header + rest);
       std::memcpy(image.data(), &header, sizeof header);
@@ -191,8 +191,8 @@ class Verifier {
   [[nodiscard]] size_t code_bytes() const { return labels_.size() * 4; }
 
  private:
-  static privbox_label label_at(void* labels, uint32_t offset) {
-    return privbox_label_at(static_cast<const uint8_t*>(labels), offset - PRIVBOX_CODE);
+  static trusted::privbox_label label_at(void* labels, uint32_t offset) {
+    return trusted::privbox_label_at(static_cast<const uint8_t*>(labels), offset - PRIVBOX_CODE);
   }
   [[nodiscard]] uint32_t end() const { return PRIVBOX_CODE + static_cast<uint32_t>(code_bytes()); }
   [[nodiscard]] Rejection malformed(const char* rule) const {

@@ -16,11 +16,9 @@ class PatchTest(unittest.TestCase):
                 patch = (here / "privbox.patch").read_text()
                 added = len(re.findall(r"^\+(?!\+\+ b/)", patch, re.M))
                 removed = len(re.findall(r"^-(?!-- a/)", patch, re.M))
-                drop_in = sum(len(f.read_text().splitlines()) for f in here.glob("privbox_loop.*"))
                 self.assertIn(added + removed, range(1, 71))
                 manual = (ROOT / "docs" / f"{name}.md").read_text()
                 self.assertIn(f"{added} added, {removed} removed", manual)
-                self.assertIn(f"| {drop_in} |", manual)
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ std::vector<Bytes> heads() {
 
 // Cuts `bytes` to the instruction's length, if that is allowed.
 bool trim_to_allowed(Bytes& bytes, Decoded& decoded) {
-  const unsigned length = privbox_allowed_length(bytes.data(), bytes.size());
+  const unsigned length = privbox::trusted::privbox_allowed_length(bytes.data(), bytes.size());
   if (length == 0) return false;
   bytes.resize(length);
   return decode(bytes, decoded);

@@ -9,7 +9,9 @@
 #include <string>
 #include <vector>
 
-#include "../../kernel/verifier/verify.h"
+#include "../../jit/common/verifier.hpp"
+
+using namespace privbox::trusted;
 
 extern "C" {
 privbox_verdict tested_verify(const privbox_image* image, __u64 size, const privbox_host* host,

@@ -261,7 +261,7 @@ class DoorWriter {
       out_.land(refused);
     } else {
       out_->mov(x86::eax, SYS_arch_prctl);
-      out_->mov(x86::edi, ARCH_PRIVBOX_INVOKE);
+      out_->mov(x86::edi, int{kArchInvoke});
       out_->mov(x86::esi, routines_.resume);
       out_->syscall();
       out_->mov(memory(kTarget), x86::rax);  // the errno

@@ -13,13 +13,13 @@ inline i64 call(int option, const void* argument) {
 }
 
 inline Failure check_support() {
-  if (call(ARCH_PRIVBOX_VERSION, nullptr) > 0) return {};
+  if (call(kArchVersion, nullptr) > 0) return {};
   return fail(ENOSYS, "the running kernel has no Privbox support");
 }
 
 inline Failure create(u64 twin) {
   privbox_create_args arguments{PRIVBOX_ABI_VERSION, 0, twin, {}};
-  const i64 result = call(ARCH_PRIVBOX_CREATE, &arguments);
+  const i64 result = call(kArchCreate, &arguments);
   if (result >= 0) return {};
   return fail(result, "the kernel refused a box: ", arguments.reason, " (", error_text(result),
               ")");
@@ -27,7 +27,7 @@ inline Failure create(u64 twin) {
 
 inline Failure load(const void* image, u64 size) {
   privbox_load_args arguments{address_of(image), size, 0, 0, {}};
-  const i64 result = call(ARCH_PRIVBOX_LOAD, &arguments);
+  const i64 result = call(kArchLoad, &arguments);
   if (result >= 0) return {};
   return fail(result, "the kernel refused an image at +", Hex{arguments.offset}, ": ",
               arguments.reason, " (", error_text(result), ")");
@@ -35,7 +35,7 @@ inline Failure load(const void* image, u64 size) {
 
 inline u64 gate_calls() {
   privbox_counts counts{};
-  call(ARCH_PRIVBOX_COUNTS, &counts);
+  call(kArchCounts, &counts);
   return counts.gate_calls;
 }
 

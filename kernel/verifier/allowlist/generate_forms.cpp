@@ -361,6 +361,8 @@ class Printer {
     }
     std::printf("\nPRIVBOX_LOCAL const struct privbox_form privbox_forms[] = {\n%s};\n\n",
                 forms_.c_str());
+    for (const auto& [name, terms] : macros_) std::printf("#undef PRIVBOX_F%s\n", name.c_str());
+    std::printf("#undef PRIVBOX_FORM\n\n");
     std::printf(
         "/* An opcode's forms end where the next opcode's start. */\n"
         "PRIVBOX_LOCAL const __u16 privbox_first_form[PRIVBOX_MAPS * 256 + 1] = {\n%s\t%u,\n};\n\n"

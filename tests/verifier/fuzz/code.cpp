@@ -2,7 +2,6 @@
 // Fuzzes the verifier's two passes. The input is bare code: a page of padding would cost a hundred
 // times more than the input does, and the passes take any size. Its first byte says where a second
 // image starts, which may link to the first.
-#include "../../../kernel/verifier/verify.c"  // NOLINT(bugprone-suspicious-include)
 #include "witness.hpp"
 
 // Whether the verifier accepts the code from `start` on, as an image after the code before it.

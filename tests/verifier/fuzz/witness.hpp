@@ -8,8 +8,10 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "../../../kernel/verifier/verify.h"
+#include "../../../jit/common/verifier.hpp"
 #include "../oracle.hpp"
+
+using namespace privbox::trusted;
 
 namespace privbox::testing {
 
