@@ -23,7 +23,7 @@ target_compile_features(privbox INTERFACE cxx_std_20)
 target_link_libraries(privbox INTERFACE ${PRIVBOX_DEPENDENCIES})
 
 # It links from C, in a project that has not enabled C++.
-add_library(privbox_c STATIC jit/privbox_c.cpp domain/privbox_domain.cpp)
+add_library(privbox_c STATIC lib/privbox_c.cpp domain/privbox_domain.cpp)
 add_library(privbox::c ALIAS privbox_c)
 target_include_directories(privbox_c PUBLIC ${headers})
 target_link_libraries(privbox_c PRIVATE ${PRIVBOX_DEPENDENCIES} stdc++ m)
@@ -42,7 +42,7 @@ set_target_properties(privbox_compiled PROPERTIES EXPORT_NAME compiled)
 # The batching loop, for C++ and for C. A program that never calls it takes none of it from the
 # archive, and so needs no liburing.
 if(TARGET privbox::uring)
-  target_sources(privbox_c PRIVATE batch/privbox_batch.cpp)
+  target_sources(privbox_c PRIVATE lib/privbox_batch.cpp)
   target_include_directories(privbox_c SYSTEM PRIVATE ${PRIVBOX_uring_INCLUDE})
   add_library(privbox_batch INTERFACE)
   add_library(privbox::batch ALIAS privbox_batch)
