@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: MIT
 #include <array>
 #include <iostream>
+#include <privbox/batch.hpp>
 
-#include "../batch/back_end.hpp"
 #include "commands.hpp"
 #include "doctor_json.hpp"
 #include "doctor_report.hpp"

@@ -6,9 +6,9 @@
 #include <cstring>
 #include <filesystem>
 #include <iostream>
+#include <privbox/batch.hpp>
 #include <sstream>
 
-#include "../batch/back_end.hpp"
 #include "error.hpp"
 #include "preload/program_file.hpp"
 #include "preload/protocol.hpp"

@@ -5,7 +5,8 @@
 
 #include <linux/filter.h>
 
-#include "../../batch/core.hpp"
+#include <privbox/batch.hpp>
+
 #include "../preload/next.hpp"
 
 namespace privbox::preload {

@@ -102,11 +102,11 @@ inline std::vector<uint8_t> make_image(std::span<const uint8_t> body, uint32_t s
   const bool odd = body.size() % 2 != 0;
   const size_t pages = (body.size() + (odd ? 5 : 2) + PRIVBOX_PAGE - 1) / PRIVBOX_PAGE;
   const trusted::privbox_image header{PRIVBOX_IMAGE_MAGIC,
-                             PRIVBOX_IMAGE_VERSION,
-                             start,
-                             static_cast<uint32_t>(pages * PRIVBOX_PAGE),
-                             static_cast<uint32_t>(slots.size()),
-                             0};
+                                      PRIVBOX_IMAGE_VERSION,
+                                      start,
+                                      static_cast<uint32_t>(pages * PRIVBOX_PAGE),
+                                      static_cast<uint32_t>(slots.size()),
+                                      0};
   const size_t end = sizeof header + header.code_size;
   std::vector<uint8_t> image(end + slots.size_bytes());
   std::memcpy(image.data(), &header, sizeof header);
@@ -137,8 +137,9 @@ class Verifier {
     const std::vector<uint8_t> aligned(bytes.begin(), bytes.end());
     std::vector<uint8_t> labels(PRIVBOX_LABEL_BYTES(header.code_size));
     const trusted::privbox_host host{end(), labels_.data(), label_at, nullptr};
-    verdict = trusted::privbox_verify(reinterpret_cast<const trusted::privbox_image*>(aligned.data()), aligned.size(),
-                             &host, labels.data());
+    verdict =
+        trusted::privbox_verify(reinterpret_cast<const trusted::privbox_image*>(aligned.data()),
+                                aligned.size(), &host, labels.data());
     if (verdict.outcome == trusted::PRIVBOX_REJECTED) {
       const auto code = bytes.subspan(sizeof header, header.code_size);
       const std::string subject = verdict.subject;
@@ -172,8 +173,10 @@ class Verifier {
       trusted::privbox_image header{};
       file.read(reinterpret_cast<char*>(&header), sizeof header);
       if (!file && header.magic == PRIVBOX_IMAGE_MAGIC) return truncated();
-      const uint64_t rest = header.code_size + uint64_t{header.slot_count} * sizeof(trusted::privbox_slot);
-      const trusted::privbox_verdict verdict = trusted::privbox_check_header(&header, sizeof header + rest, end());
+      const uint64_t rest =
+          header.code_size + uint64_t{header.slot_count} * sizeof(trusted::privbox_slot);
+      const trusted::privbox_verdict verdict =
+          trusted::privbox_check_header(&header, sizeof header + rest, end());
       if (verdict.outcome != trusted::PRIVBOX_ACCEPTED) return malformed(verdict.reason);
 
       std::vector<uint8_t> image(sizeof header + rest);

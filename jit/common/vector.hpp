@@ -107,7 +107,8 @@ class Vector {
 
   // The items come from elsewhere.
   void insert(const T* place, const T* first, const T* last) {
-    auto* item = static_cast<T*>(bytes_.splice((place - data()) * kItem, 0, (last - first) * kItem));
+    auto* item =
+        static_cast<T*>(bytes_.splice((place - data()) * kItem, 0, (last - first) * kItem));
     while (first != last) new (item++) T(*first++);
   }
 

@@ -54,8 +54,7 @@ class Discovery {
     const u64 start = pc;
     while (code.contains(pc) && size() < Region::kMaxInstructions && is_new(pc)) {
       indices_[pc] = size();
-      const Instruction& instruction =
-          region_.instructions.push_back(reader_.read(pc, code.end));
+      const Instruction& instruction = region_.instructions.push_back(reader_.read(pc, code.end));
       if (instruction.length == 0) break;
       tables_.observe(instruction, reader_.decoder());
       // To leave at the function's start lets the thread come back when it returns.

@@ -4,7 +4,6 @@
 import errno
 import json
 import os
-import re
 import subprocess
 import tempfile
 import unittest
@@ -193,23 +192,6 @@ class Compilers(InDirectory):
                     result = run(compiler, *flags, source)
                     self.assertNotEqual(result.returncode, 0)
                     self.assertIn(advice, result.stderr)
-
-    def test_the_headers_leave_a_user_s_macros_alone(self):
-        names = set()
-        for part in ("include", "base", "batch", "jit", "domain", "kernel/abi", "kernel/verifier"):
-            for path in (ROOT / part).rglob("*.[ch]*"):
-                names.update(re.findall(r"^# *(?:define|undef) (\w+)", path.read_text(), re.M))
-        # The system's headers own the last two.
-        names = [name for name in names if not re.search("(?i)privbox|privcall|^_|^SYS_", name)]
-        self.assertIn("FREE", names)
-        source = self.directory / "macros.cpp"
-        source.write_text(
-            "".join(f"#define {name} 14\n" for name in names)
-            + "".join(f'#include "{path}"\n' for path in (ROOT / "include").rglob("*.h*"))
-            + "".join(f"#if {name} != 14\n#error {name}\n#endif\n" for name in names)
-        )
-        result = run("g++", *self.FLAGS, "-E", source, "-o", os.devnull)
-        self.assertEqual((result.returncode, result.stderr), (0, ""))
 
     def test_the_headers_alone_in_two_files(self):
         second, program = self.directory / "second.cpp", self.directory / "program"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 BELOW_ALL = ("base/", "kernel/abi/")
 VERIFIER = "kernel/verifier/"
-PARTS = ("jit/", "batch/", "vault/", "domain/", *BELOW_ALL, VERIFIER)
+PARTS = ("jit/", "batch/", "domain/", *BELOW_ALL, VERIFIER)
 
 
 def in_order(parent: str, rooms: str, *below: str) -> dict[str, tuple[str, ...]]:
@@ -37,10 +37,11 @@ ROOMS: dict[str, tuple[str, ...]] = {
     ),
     **in_order("domain/", "protocol core rules loop start inside confine", *BELOW_ALL),
     "domain/": BELOW_ALL,
-    "vault/": (*BELOW_ALL, VERIFIER),
     "include/": PARTS,
+    # It is compiled, so its public headers include none of it.
+    "vault/": ("include/privbox/vault.", "include/privbox/privcall.", *BELOW_ALL, VERIFIER),
     "lib/": ("include/", *PARTS),
-    "cli/": ("include/", "base/", "domain/confine/protocol.hpp"),
+    "cli/": ("include/", *BELOW_ALL, "domain/confine/protocol.hpp"),
     "examples/": ("include/",),
     "integrations/": ("include/",),
     "benchmarks/": ("include/",),

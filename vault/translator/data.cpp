@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "../../jit/common/verifier.hpp"
+#include "../../kernel/verifier/verify.c"  // NOLINT(bugprone-suspicious-include)
 
 namespace privbox::vault {
 namespace {

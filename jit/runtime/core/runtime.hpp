@@ -4,7 +4,6 @@
 
 #include <pthread.h>
 
-
 #include "../../../base/lock.hpp"
 #include "../../../base/roll.hpp"
 #include "../../common/hints.hpp"

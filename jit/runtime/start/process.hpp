@@ -4,7 +4,6 @@
 
 #include <cpuid.h>
 
-
 #include "../../../base/box_or_domains.hpp"
 #include "../../../base/stats_line.hpp"
 #include "../report/report.hpp"
