@@ -21,13 +21,13 @@ namespace privbox::base {
 // raise a signal, and the program's end is not ours to change.
 template <class Write>
 i64 without_write_signals(Write write) {
-  const u64 signals = u64{1} << (SIGPIPE - 1) | u64{1} << (SIGXFSZ - 1);
+  const u64 raised = u64{1} << (SIGPIPE - 1) | u64{1} << (SIGXFSZ - 1);
   u64 before = 0;
-  system_call(SYS_rt_sigprocmask, SIG_BLOCK, address_of(&signals), address_of(&before), 8);
+  system_call(SYS_rt_sigprocmask, SIG_BLOCK, address_of(&raised), address_of(&before), 8);
   const i64 result = write();
   const timespec no_wait{};
   while (result < 0 &&
-         system_call(SYS_rt_sigtimedwait, address_of(&signals), 0, address_of(&no_wait), 8) > 0) {
+         system_call(SYS_rt_sigtimedwait, address_of(&raised), 0, address_of(&no_wait), 8) > 0) {
   }
   system_call(SYS_rt_sigprocmask, SIG_SETMASK, address_of(&before), 0, 8);
   return result;

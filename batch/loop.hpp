@@ -38,9 +38,10 @@ class Loop {
     lock_.unlock();
     std::atomic_signal_fence(std::memory_order_seq_cst);
     this_thread.locks = this_thread.locks - 1;
-    if (const u64 signals = this_thread.deferred_signals; signals != 0 && this_thread.locks == 0) {
+    if (const u64 deferred = this_thread.deferred_signals;
+        deferred != 0 && this_thread.locks == 0) {
       this_thread.deferred_signals = 0;
-      system_call(SYS_rt_sigprocmask, SIG_UNBLOCK, address_of(&signals), 0, sizeof signals);
+      system_call(SYS_rt_sigprocmask, SIG_UNBLOCK, address_of(&deferred), 0, sizeof deferred);
     }
   }
 

@@ -7,7 +7,7 @@
 
 #include <new>
 
-#include "../../kernel/abi/privbox_delegate.h"
+#include "../protocol/delegate.hpp"
 #include "gates.hpp"
 #include "signals/stacks.hpp"
 
@@ -19,7 +19,7 @@ using CallSet = std::array<u64, kCalls / 64>;
 
 inline void stop_intercepting() {
   const bool dispatch = anchor.interception == Interception::dispatch;
-  system_call(SYS_prctl, dispatch ? PR_SET_SYSCALL_USER_DISPATCH : PR_PRIVBOX_DELEGATE, 0, 0, 0, 0);
+  system_call(SYS_prctl, dispatch ? PR_SET_SYSCALL_USER_DISPATCH : kSetDelegate, 0, 0, 0, 0);
 }
 
 class Interceptor {
@@ -47,7 +47,7 @@ class Interceptor {
     privbox_delegate_args arguments{
         address_of(label::delegate_entry), thread.slot(), anchor.keys.untrusted_mark(), 0, {}};
     std::copy_n(pass_.begin(), std::size(arguments.pass), arguments.pass);
-    return system_call(SYS_prctl, PR_PRIVBOX_DELEGATE, &arguments, sizeof arguments, 0, 0);
+    return system_call(SYS_prctl, kSetDelegate, &arguments, sizeof arguments, 0, 0);
   }
 
   // For the calling thread, with signals blocked. Returns 0, or -errno.

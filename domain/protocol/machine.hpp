@@ -11,7 +11,7 @@
 
 #include <cstdlib>
 
-#include "../../kernel/abi/privbox_delegate.h"
+#include "delegate.hpp"
 #include "system.hpp"
 
 namespace privbox::monitor {
@@ -79,7 +79,7 @@ inline i64 choose_interception(Error& error) {
   if (wanted != "auto" && wanted != "delegate" && wanted != "dispatch") {
     return fail(error, Cause::invalid, "PRIVBOX_INTERCEPT must be auto, delegate or dispatch");
   }
-  if (wanted != "dispatch" && system_call(SYS_prctl, PR_PRIVBOX_DELEGATE, 0, 0, 0, 0) == 0) {
+  if (wanted != "dispatch" && system_call(SYS_prctl, kSetDelegate, 0, 0, 0, 0) == 0) {
     return static_cast<i64>(Interception::delegate);
   }
   if (wanted == "delegate") {

@@ -21,13 +21,19 @@
 #ifndef __cpp_exceptions
 #error "Privbox's runtime needs exceptions. Link privbox::compiled in place of privbox::privbox."
 #endif
-// Qt defines these.
+// Qt and X11 define these.
 #pragma push_macro("emit")
+#pragma push_macro("signals")
 #pragma push_macro("slots")
+#pragma push_macro("Bool")
 #undef emit
+#undef signals
 #undef slots
+#undef Bool
 #include "../../jit/runtime/start/services_impl.hpp"
+#pragma pop_macro("Bool")
 #pragma pop_macro("slots")
+#pragma pop_macro("signals")
 #pragma pop_macro("emit")
 #endif
 

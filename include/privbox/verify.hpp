@@ -98,17 +98,17 @@ inline const char* advice_on_age(std::span<const uint8_t> code) {
 
 // An image whose code is `body` and then at least one ud2.
 inline std::vector<uint8_t> make_image(std::span<const uint8_t> body, uint32_t start = PRIVBOX_CODE,
-                                       std::span<const trusted::privbox_slot> slots = {}) {
+                                       std::span<const trusted::privbox_slot> table = {}) {
   const bool odd = body.size() % 2 != 0;
   const size_t pages = (body.size() + (odd ? 5 : 2) + PRIVBOX_PAGE - 1) / PRIVBOX_PAGE;
   const trusted::privbox_image header{PRIVBOX_IMAGE_MAGIC,
                                       PRIVBOX_IMAGE_VERSION,
                                       start,
                                       static_cast<uint32_t>(pages * PRIVBOX_PAGE),
-                                      static_cast<uint32_t>(slots.size()),
+                                      static_cast<uint32_t>(table.size()),
                                       0};
   const size_t end = sizeof header + header.code_size;
-  std::vector<uint8_t> image(end + slots.size_bytes());
+  std::vector<uint8_t> image(end + table.size_bytes());
   std::memcpy(image.data(), &header, sizeof header);
   std::copy(body.begin(), body.end(), image.begin() + sizeof header);
   for (size_t at = sizeof header + body.size(); at < end; at += 2) {
@@ -116,7 +116,7 @@ inline std::vector<uint8_t> make_image(std::span<const uint8_t> body, uint32_t s
     image[at] = 0x0f;
     image[at + 1] = 0x0b;
   }
-  if (!slots.empty()) std::memcpy(&image[end], slots.data(), slots.size_bytes());
+  if (!table.empty()) std::memcpy(&image[end], table.data(), table.size_bytes());
   return image;
 }
 

@@ -160,7 +160,7 @@ TEST_F(Bypass, TurningInterceptionOff) {
   check(rule(SYS_prctl), [] {
     return works([] {
       system_call(SYS_prctl, PR_SET_SYSCALL_USER_DISPATCH, 0, 0, 0, 0);
-      system_call(SYS_prctl, PR_PRIVBOX_DELEGATE, 0, 0, 0, 0);
+      system_call(SYS_prctl, privbox::monitor::kSetDelegate, 0, 0, 0, 0);
       return opens_a_file();
     });
   });

@@ -35,7 +35,9 @@ def including(headers):
 
 def run_compiler(source, *command):
     flags = ["-Wall", "-Wextra", "-Werror", f"-I{INCLUDE}", "-"]
-    return subprocess.run([*command, *flags], input=source, text=True, capture_output=True, check=False)
+    return subprocess.run(
+        [*command, *flags], input=source, text=True, capture_output=True, check=False
+    )
 
 
 CXX = ("g++", "-std=c++20", "-xc++")

@@ -4,8 +4,6 @@
 
 #include <cxxabi.h>
 
-#include <string>
-
 #include "../../../base/report_file.hpp"
 #include "../state/settings.hpp"
 #include "../state/twin.hpp"
@@ -46,20 +44,24 @@ class PerfMap {
   // perf shows the names as they stand. Demangling allocates, so it has to wait for exit().
   void demangle() const {
     if (!file_.is_open() || owner_ != system_call(SYS_getpid)) return;
-    std::string mangled;
+    Vector<char> mangled;
     file_.with_descriptor([&](int fd) {
-      mangled.resize(std::max<off_t>(lseek(fd, 0, SEEK_END), 0));
-      if (pread(fd, mangled.data(), mangled.size(), 0) != std::ssize(mangled)) mangled.clear();
+      const off_t size = std::max<off_t>(lseek(fd, 0, SEEK_END), 0);
+      mangled.resize(size);
+      if (pread(fd, mangled.data(), size, 0) != size) mangled.clear();
       return 0;
     });
-    if (mangled.empty()) return;
-    std::string readable;
-    for (std::size_t start = 0, end = 0; (end = mangled.find('\n', start)) != std::string::npos;
-         start = end + 1) {
-      const std::string line = mangled.substr(start, end - start);
-      const std::size_t name = std::min(line.find(" _Z"), line.size() - 1) + 1;
-      char* plain = abi::__cxa_demangle(line.c_str() + name, nullptr, nullptr, nullptr);
-      readable += (plain != nullptr ? line.substr(0, name) + plain : line) + '\n';
+    if (mangled.empty() || mangled.back() != '\n') return;
+    Vector<char> readable;
+    for (char *line = mangled.begin(), *end = nullptr; line != mangled.end(); line = end + 1) {
+      end = static_cast<char*>(std::memchr(line, '\n', mangled.end() - line));
+      *end = '\0';
+      const char* name = std::strstr(line, " _Z");
+      char* plain =
+          name != nullptr ? abi::__cxa_demangle(name + 1, nullptr, nullptr, nullptr) : nullptr;
+      readable.insert(readable.end(), line, plain != nullptr ? name + 1 : end);
+      if (plain != nullptr) readable.insert(readable.end(), plain, plain + std::strlen(plain));
+      readable.push_back('\n');
       std::free(plain);
     }
     file_.replace([&](int fd) { return write_all(fd, readable.data(), readable.size()); });

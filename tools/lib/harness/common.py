@@ -76,8 +76,8 @@ def guest_command(command: Sequence[str | Path], *vm_options: str) -> list[str]:
     return [str(ROOT / "tools/vm"), *vm_options, "--", *map(str, command)]
 
 
-def python_command(*arguments: str) -> list[str]:
-    variables = [f"PYTHONPATH={ROOT}/tools/lib:{ROOT}/benchmarks", f"PRIVBOX_BUILD_DIR={BUILD}"]
+def python_command(*arguments: str, build: Path = BUILD) -> list[str]:
+    variables = [f"PYTHONPATH={ROOT}/tools/lib:{ROOT}/benchmarks", f"PRIVBOX_BUILD_DIR={build}"]
     return ["env", *variables, sys.executable, "-B", *arguments]
 
 
