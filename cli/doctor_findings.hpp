@@ -9,11 +9,31 @@
 
 namespace privbox::cli {
 
+struct VaultSupport {
+  bool in_kernel = false;
+  int create_error = 0;
+  std::string create_reason;  // the kernel's words for it
+
+  [[nodiscard]] bool available() const { return in_kernel && create_error == 0; }
+  [[nodiscard]] std::string obstacle() const {
+    return in_kernel ? create_reason : "the running kernel has no Privbox vault support";
+  }
+};
+
+struct DomainSupport {
+  std::string interception;  // "delegate" or "dispatch"; empty if there can be no domain
+  std::string obstacle;      // the monitor's words, which hold the remedy
+
+  [[nodiscard]] bool available() const { return !interception.empty(); }
+};
+
 struct Findings {
   Support support;
   base::Host host;
   bool emulated = false;
   std::string why_no_uring;  // empty if PRIVBOX_BATCH=auto takes it
+  VaultSupport vault = {};
+  DomainSupport domains = {};
 
   [[nodiscard]] const char* timing_label() const { return emulated ? "emulated" : "measured"; }
   [[nodiscard]] bool offers_uring() const { return why_no_uring.empty(); }

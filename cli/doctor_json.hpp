@@ -79,12 +79,25 @@ inline JsonObject batch_json(const Findings& found) {
                                         .ratio("boxed_calls", speedups.boxed_calls));
 }
 
+inline JsonObject vault_json(const VaultSupport& vault) {
+  return JsonObject().flag("available", vault.available()).text("reason", vault.obstacle());
+}
+
+inline JsonObject domains_json(const DomainSupport& domains) {
+  return JsonObject()
+      .flag("available", domains.available())
+      .text("reason", domains.obstacle)
+      .text("intercept", domains.interception);
+}
+
 inline void print_json(std::ostream& out, const Findings& found) {
   const JsonObject all = JsonObject()
                              .object("support", support_json(found.support))
                              .object("prices", prices_json(found))
                              .object("mode", mode_json(found))
-                             .object("batch", batch_json(found));
+                             .object("batch", batch_json(found))
+                             .object("vault", vault_json(found.vault))
+                             .object("domains", domains_json(found.domains));
   out << all.str() << '\n';
 }
 

@@ -39,6 +39,10 @@ class DoctorReport {
     line("user", s.offers_user_mode() ? "available" : "not available");
     line("auto", s.offers_kernel_mode() ? "chooses kernel (ring 0)" : "chooses off (native)");
     print_batching(found);
+    out_ << "For isolation\n";
+    print_vault(found.vault);
+    line("domains", found.domains.available() ? "available, by " + found.domains.interception
+                                              : "not available: " + found.domains.obstacle);
   }
 
  private:
@@ -68,6 +72,14 @@ class DoctorReport {
     line("boxed, with calls", gain(found.batched().boxed_calls) + proviso);
   }
 
+  void print_vault(const VaultSupport& vault) {
+    line("vault", vault.available() ? "available" : "not available: " + vault.obstacle());
+    if (vault.available()) return;
+    line("", vault.in_kernel
+                 ? remedy(vault.create_error, vault.create_reason, "privbox_vault_group")
+                 : "Boot one with the Privbox patch and CONFIG_PRIVBOX_VAULT.");
+  }
+
   void print_kernel(const Support& s) {
     const bool patched = s.abi_version.has_value();
     need("patched kernel", patched, patched ? "" : "the running kernel has no Privbox support",
@@ -75,24 +87,23 @@ class DoctorReport {
     if (!patched) return;
     const bool same_abi = *s.abi_version == PRIVBOX_ABI_VERSION;
     need("ABI version " + std::to_string(PRIVBOX_ABI_VERSION), same_abi,
-         same_abi ? "" : "the kernel's is " + std::to_string(*s.abi_version),
-         "Build the kernel and the programs from the same release of Privbox.");
-    if (same_abi) need("may create a box", s.create_error == 0, s.create_reason, remedy(s));
+         same_abi ? "" : "the kernel's is " + std::to_string(*s.abi_version), kSameRelease);
+    if (!same_abi) return;
+    need("may create a box", s.create_error == 0, s.create_reason,
+         remedy(s.create_error, s.create_reason, "privbox_group"));
   }
 
-  static std::string remedy(const Support& s) {
-    const int error = s.create_error;
-    const auto names = [&](const char* cause) {
-      return s.create_reason.find(cause) != std::string::npos;
-    };
+  static std::string remedy(int error, const std::string& reason, const std::string& sysctl) {
+    const auto names = [&](const char* cause) { return reason.find(cause) != std::string::npos; };
     if (names("privbox_enabled")) return "As root: sysctl kernel.privbox_enabled=1";
     if (names("no new code")) return kAllowNewCode;
     if (names("locked down"))
       return "Boot without lockdown=, and without Secure Boot, which sets it.";
     if (error == EPERM || error == EACCES) {
-      return "Set sysctl kernel.privbox_group to a group's number, and run in that group.\n" +
+      return "Set sysctl kernel." + sysctl + " to a group's number, and run in that group.\n" +
              std::string(kIndent, ' ') + "For a service or a container, see docs/operating.md.";
     }
+    if (error == EPROTO) return kSameRelease;
     if (error == ENOMEM)
       return "Raise the limits on memory and address space: a box reserves 256 MiB.";
     return "Turn off what the reason names, or use another machine.";
@@ -111,6 +122,8 @@ class DoctorReport {
   static constexpr int kIndent = 24;
   static constexpr const char* kAllowNewCode =
       "Lift MemoryDenyWriteExecute= or PR_SET_MDWE, or allow execmem in SELinux.";
+  static constexpr const char* kSameRelease =
+      "Build the kernel and the programs from the same release of Privbox.";
   std::ostream& out_;
 };
 

@@ -7,7 +7,7 @@
 namespace privbox::cli {
 
 void add_status(CLI::App& app, int& /*status*/) {
-  auto* command = app.add_subcommand("status", "Show the kernel's counts for a boxed process");
+  auto* command = app.add_subcommand("status", "Show a process's box and vault, with their counts");
   auto* pid = command->add_option("PID", "The process")->required();
   command->callback([pid] {
     const std::string& text = pid->results().front();

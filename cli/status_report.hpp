@@ -10,9 +10,11 @@
 #include <iomanip>
 #include <map>
 #include <ostream>
+#include <sstream>
 #include <stdexcept>
 #include <string>
 #include <system_error>
+#include <vector>
 
 namespace privbox::cli {
 
@@ -41,25 +43,78 @@ inline std::string read_name(const std::filesystem::path& directory) {
   return name;
 }
 
-inline void print_threads(std::ostream& out, const std::filesystem::path& process) {
-  std::map<long, std::filesystem::path> threads;
+// The numbered entries of a directory in /proc, in order.
+inline std::map<long, std::filesystem::path> tasks_in(const std::filesystem::path& directory) {
+  std::map<long, std::filesystem::path> tasks;
   std::error_code gone;
-  for (std::filesystem::directory_iterator it(process / "task", gone), end; it != end;
+  for (std::filesystem::directory_iterator it(directory, gone), end; it != end;
        it.increment(gone)) {
-    threads[std::strtol(it->path().filename().c_str(), nullptr, 10)] = it->path();
+    if (const long id = std::strtol(it->path().filename().c_str(), nullptr, 10))
+      tasks[id] = it->path();
   }
-  const auto row = [&](const auto& id, const std::string& name, const auto&... counts) {
-    out << std::left << std::setw(9) << id << std::setw(16) << name << std::right;
-    ((out << std::setw(15) << counts), ...);
-    out << '\n';
-  };
-  row("thread", "name", "gate_calls", "invokes", "side_exits");
-  for (const auto& [id, directory] : threads) {
+  return tasks;
+}
+
+inline void print_row(std::ostream& out, const std::string& id, const std::string& name,
+                      const std::vector<std::string>& cells) {
+  out << std::left << std::setw(9) << id << std::setw(16) << name << std::right;
+  for (const std::string& cell : cells) out << std::setw(15) << cell;
+  out << '\n';
+}
+
+inline void print_threads(std::ostream& out, const std::filesystem::path& process,
+                          const std::vector<std::string>& columns) {
+  print_row(out, "thread", "name", columns);
+  for (const auto& [id, directory] : tasks_in(process / "task")) {
     int error = 0;
     Counts counts = read_counts(directory / "privbox", error);
     if (error != 0) continue;  // it has just ended
-    row(id, read_name(directory), counts["gate_calls"], counts["invokes"], counts["side_exits"]);
+    std::vector<std::string> cells = columns;
+    for (std::string& cell : cells) cell = std::to_string(counts[cell]);
+    print_row(out, std::to_string(id), read_name(directory), cells);
   }
+}
+
+inline const char* vault_state(Counts& counts) {
+  if (counts["vault"] == 0) return "none";
+  if (counts["vault_wiped"] != 0) return "wiped";
+  return counts["vault_sealed"] != 0 ? "sealed" : "open";
+}
+
+// An operator knows a server by its master, but the workers are what sign.
+inline std::string rows_of_childrens_vaults(const std::filesystem::path& process) {
+  const uint64_t parent = std::strtoull(process.filename().c_str(), nullptr, 10);
+  std::ostringstream rows;
+  for (const auto& [id, directory] : tasks_in(process.parent_path())) {
+    int error = 0;
+    if (read_counts(directory / "status", error)["PPid"] != parent) continue;
+    Counts counts = read_counts(directory / "privbox", error);
+    if (counts["vault"] == 0) continue;
+    print_row(rows, std::to_string(id), read_name(directory),
+              {vault_state(counts), std::to_string(counts["vault_calls"])});
+  }
+  return rows.str();
+}
+
+inline void print_counts(std::ostream& out, const std::filesystem::path& process, Counts& counts) {
+  const auto print = [&](std::initializer_list<const char*> names) {
+    for (const char* name : names) out << name << ": " << counts[name] << '\n';
+  };
+  std::vector<std::string> columns;
+  if (counts["code_bytes"] != 0) {
+    print({"gate_calls", "invokes", "side_exits", "code_bytes"});
+    columns = {"gate_calls", "invokes", "side_exits"};
+  }
+  if (counts["vault"] != 0 || columns.empty()) out << "vault: " << vault_state(counts) << '\n';
+  if (counts["vault"] != 0) {
+    print({"vault_calls", "vault_bytes"});
+    columns.emplace_back("vault_calls");
+  }
+  if (counts["vault_wiped"] != 0) {
+    out << "Its secrets are gone, and every privcall fails. dmesg names any fault. Restart the "
+           "process.\n";
+  }
+  if (!columns.empty()) print_threads(out << '\n', process, columns);
 }
 
 // Throws std::runtime_error, with the cause and the remedy, if there is nothing to print.
@@ -78,16 +133,22 @@ inline void print_status(std::ostream& out, const std::filesystem::path& process
                              std::generic_category().message(error) +
                              ". Run as its owner or as root.");
   }
-  if (counts["code_bytes"] == 0) {
+  const bool shows_vaults = counts.contains("vault");
+  const std::string children = rows_of_childrens_vaults(process);
+  if (counts["code_bytes"] == 0 && counts["vault"] == 0 && children.empty()) {
     throw std::runtime_error(
-        "process " + pid + " has no code in ring 0. Start it with PRIVBOX_MODE=kernel to see why.");
+        "process " + pid + " has no code in ring 0, and " +
+        (shows_vaults
+             ? "no vault.\n  If its TLS key should be in a vault, give it a key stub and the "
+               "provider's OPENSSL_CONF, as in docs/operating.md."
+             : "this kernel is too old to show a vault.") +
+        "\n  If it should have a box, start it with PRIVBOX_MODE=kernel to see why not.");
   }
   out << "process " << pid << " (" << read_name(process) << ")\n";
-  for (const char* name : {"gate_calls", "invokes", "side_exits", "code_bytes"}) {
-    out << name << ": " << counts[name] << '\n';
-  }
-  out << '\n';
-  print_threads(out, process);
+  print_counts(out, process, counts);
+  if (children.empty()) return;
+  print_row(out << '\n', "child", "name", {"vault", "vault_calls"});
+  out << children;
 }
 
 }  // namespace privbox::cli

@@ -15,6 +15,8 @@ install(FILES cmake/vault.cmake DESTINATION ${package_directory})
 if(TARGET privbox_provider)
   install(TARGETS privbox_provider DESTINATION ${CMAKE_INSTALL_LIBDIR}/ossl-modules)
   install(PROGRAMS integrations/nginx/privbox-key-stub TYPE BIN)
+  configure_file(cmake/install_vault_settings.cmake.in install_vault_settings.cmake @ONLY)
+  install(SCRIPT ${PROJECT_BINARY_DIR}/install_vault_settings.cmake)
 endif()
 install(TARGETS privbox_cli)
 install(TARGETS privbox-run privbox-batch privbox-confine
@@ -32,7 +34,8 @@ file(RELATIVE_PATH PRIVBOX_PC_TO_PREFIX /${CMAKE_INSTALL_LIBDIR}/pkgconfig /)
 configure_file(cmake/privbox.pc.in privbox.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/privbox.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 
-install(DIRECTORY deploy/ DESTINATION ${CMAKE_INSTALL_DATADIR}/privbox)
+install(DIRECTORY deploy/ DESTINATION ${CMAKE_INSTALL_DATADIR}/privbox
+  PATTERN privbox-vault.conf.in EXCLUDE)
 
 # `cpack` puts the same files in a .deb.
 set(CPACK_GENERATOR DEB)

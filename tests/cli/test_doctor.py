@@ -3,6 +3,7 @@
 
 import ctypes
 import json
+import os
 import struct
 import subprocess
 import unittest
@@ -36,6 +37,13 @@ class DoctorTest(unittest.TestCase):
         self.assertEqual(batch["projected_speedup"], batch["projected_speedups"][batch["auto"]])
         if not prices["filtered"] and not prices["legacy_ibrs"]:
             self.assertLess(prices["projected_gate_ns"], prices["null_call_ns"])
+
+    def test_domains_get_the_verdict_of_the_monitor(self) -> None:
+        variables = os.environ | {"PRIVBOX_INTERCEPT": "neither"}
+        command = [built("bin/privbox"), "doctor", "--json"]
+        domains = json.loads(subprocess.check_output(command, env=variables))["domains"]
+        self.assertEqual((domains["available"], domains["intercept"]), (False, ""))
+        self.assertRegex(domains["reason"], "PRIVBOX_INTERCEPT must be|^domains need")
 
     def test_under_a_filter_auto_takes_calls(self) -> None:
         command = [str(built("bin/privbox")), "doctor", "--json"]

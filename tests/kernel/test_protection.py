@@ -64,8 +64,8 @@ class Predictors(unittest.TestCase):
         ]:
             with self.subTest(cause):
                 output = run("CannotBeParted", *options)
-                # From doctor, mode auto, the box and the vault.
-                self.assertEqual(output.count(cause), 4, output)
+                # From doctor's two lines, mode auto, the box and the vault.
+                self.assertEqual(output.count(cause), 5, output)
                 self.assertIn("ring 3", output)
 
 

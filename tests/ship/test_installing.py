@@ -107,6 +107,21 @@ class Installing(unittest.TestCase):
         self.assertLessEqual({"libasmjit-dev", "libdw1", "libc6"}, set(re.split("[ ,]", depends)))
         self.assertTrue((self.prefix / "share/privbox/systemd/privbox.conf").exists())
 
+    def test_the_debs_settings_for_the_vault_name_its_own_paths(self):
+        data = self.prefix / "share/privbox"
+        drop_in = (data / "systemd/privbox-vault.conf").read_text()
+        self.assertIn('"OPENSSL_CONF=/usr/share/privbox/openssl.cnf"', drop_in)
+        [module] = re.findall(r'(?m)^module = "/usr/(.*)"$', (data / "openssl.cnf").read_text())
+        self.assertTrue((self.prefix / module).exists())
+
+    def test_only_a_vault_needs_libdw(self):
+        source = f'add_subdirectory("{ROOT}" privbox)'
+        lacking = "-DPRIVBOX_dw_LIBRARY="
+        self.assertEqual(self.configure("box-alone", source, lacking).status, 0)
+        result = self.configure("vault", f"{source}\nprivbox_add_vault(keys hello.cpp)", lacking)
+        self.assertNotEqual(result.status, 0)
+        self.assertRegex(result.errors.decode(), r"apt-get\s+install\s+libdw-dev")
+
     def test_a_missing_dependency_is_named_with_its_package(self):
         hidden = ["-DCMAKE_FIND_ROOT_PATH=/nowhere", "-DCMAKE_FIND_ROOT_PATH_MODE_INCLUDE=ONLY"]
         [config] = self.prefix.rglob("privbox-config.cmake")

@@ -17,6 +17,11 @@ from harness.common import BUILD, ROOT, guest_command, unpacked
 
 PAGE = "docs/operating.md"
 PACKAGES = ("memcached", "redis-server")
+TLS_PACKAGES = (
+    *("nginx", "nginx-common", "haproxy"),
+    *("liblua5.3-0", "libopentracing-c-wrapper0", "libopentracing1"),
+)
+TLS_PORTS = {"nginx": 443, "haproxy": 8443}
 PATIENCE = 300
 # The port, a request, and the end of its reply.
 DIALOGUES = {
@@ -30,15 +35,27 @@ INSTALL = """
 rm -f /etc/*shadow* /etc/.pwd.lock /etc/{passwd,group,subuid,subgid}- /var/log/{last,fail}log
 for tree; do tar -C "$tree" -c . | tar -C / -x --keep-directory-symlink --no-overwrite-dir; done
 cp /usr/share/memcached/memcached.conf.default /etc/memcached.conf
-for user in memcache redis; do getent passwd $user || useradd --system --user-group $user; done
-mkdir -p /etc/systemd/system /var/{lib,log}/redis /units
-for place in /run /etc/systemd/system /var/{lib,log}/redis; do
+for user in memcache redis haproxy; do
+  getent passwd $user || useradd --system --user-group $user
+done
+mkdir -p /etc/systemd/system /var/{lib,log}/redis /etc/ssl/private /var/lib/haproxy/dev /units
+for place in /run /etc/systemd/system /var/{lib,log}/redis /etc/ssl/private; do
   mount -t tmpfs -o mode=755 none $place
 done
 install -d -o memcache /run/memcached
+mkdir /run/haproxy
+touch /dev/log
 chown -R redis /etc/redis /var/{lib,log}/redis
-cp /lib/systemd/system/{memcached,redis-server}.service /units
+cp /lib/systemd/system/{memcached,redis-server,nginx,haproxy}.service /units
 for name in default sysinit basic; do printf '[Unit]\\n' >/units/$name.target; done
+"""
+# What an operator has before the page's commands for the vault.
+TLS_SITE = f"""
+cmake --install '{BUILD}' --prefix /usr/local >/dev/null
+if getent group privbox-vault; then groupdel privbox-vault; fi
+chmod 700 /etc/ssl/private
+openssl req -x509 -noenc -newkey ec -pkeyopt group:P-256 -subj /CN=site \\
+  -addext subjectAltName=IP:127.0.0.1 -keyout /etc/ssl/private/site.key -out /etc/ssl/certs/site.pem
 """
 SYSTEMD = [
     *("unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "env", "container=other"),
@@ -76,7 +93,7 @@ def retry(action):
 def setUpModule():
     assert Path("/proc/sys/kernel/privbox_enabled").exists()
     os.environ["PATH"] = f"{BUILD}/bin:/usr/sbin:/usr/bin"
-    shell(INSTALL, *map(unpacked, PACKAGES))
+    shell(INSTALL, *map(unpacked, PACKAGES + TLS_PACKAGES))
     shell("if getent group privbox; then groupdel privbox; fi")
     shell(*manual.commands(PAGE, "The permission"))
 
@@ -200,6 +217,33 @@ class Systemd(unittest.TestCase):
                 retry(lambda name=name: self.assert_a_thread_polls_from_libc(name))
                 self.assert_never_died(name)
 
+    def installed(self, script):
+        return self.shell(f"cd /; PATH=/usr/local/bin:/usr/sbin:/usr/bin\n{script}")
+
+    def check_serves_from_the_vault(self, name):
+        url = f"https://127.0.0.1:{TLS_PORTS[name]}/"
+        self.shell(f"curl -q --noproxy '*' -sSf --cacert /etc/ssl/certs/site.pem {url}")
+        load = self.shell(f"wrk -t1 -c4 -d3 --timeout {PATIENCE} -H 'Connection: close' {url}")
+        self.assertNotRegex(load, r"Non-2xx|(connect|write|timeout) [1-9]")
+        self.assertRegex(load, r" [1-9]\d* requests in")
+        script = manual.commands(PAGE, "Watching a vault")[0].replace("nginx", name)
+        status = self.installed(script)
+        self.assertRegex(status, rf"\({name}\)\nvault: {'open' if name == 'nginx' else 'none'}\n")
+        self.assertRegex(status, rf"\n\d+ +{name} +sealed +[1-9]\d*\n")
+        self.assert_never_died(name)
+
+    def test_nginx_and_haproxy_serve_tls_from_the_vault(self):
+        self.shell(TLS_SITE)
+        for name in TLS_PORTS:
+            # So that the group alone is what grants the vault.
+            hardening = f"TimeoutStartSec={PATIENCE}\nCapabilityBoundingSet=~CAP_SYS_ADMIN"
+            self.add_override(name, "test.conf", hardening)
+        self.installed(*manual.commands(PAGE, "TLS keys in the vault"))
+        for name in TLS_PORTS:
+            with self.subTest(name):
+                self.installed(*manual.commands(PAGE, name))
+                self.check_serves_from_the_vault(name)
+
     def assert_a_thread_polls_from_libc(self, name):
         """And not from the twin. memcached's main thread always did."""
         maps = self.of_server(name, "maps")
@@ -212,7 +256,7 @@ class Systemd(unittest.TestCase):
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--in-guest"]:
         unittest.main(argv=[sys.argv[0], *sys.argv[2:]])
-    for package in PACKAGES:
+    for package in PACKAGES + TLS_PACKAGES:
         unpacked(package)
     command = [sys.executable, "-B", Path(__file__).resolve(), "--in-guest", *sys.argv[1:]]
     sys.exit(subprocess.call(guest_command(command, "--cpus", "1")))

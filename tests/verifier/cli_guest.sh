@@ -25,6 +25,10 @@ expect 0 "PTI +$pti" "$privbox" doctor
 expect 0 'may create a box +NO: needs CAP_SYS_ADMIN' as_nobody "$privbox" doctor
 echo 65534 >/proc/sys/kernel/privbox_group
 expect 0 'may create a box +yes' as_nobody "$privbox" doctor
+expect 0 'vault +not available: .*kernel.privbox_vault_group' as_nobody "$privbox" doctor
+echo 65534 >/proc/sys/kernel/privbox_vault_group
+expect 0 '"vault":\{"available":true.*"domains":\{"available":true,"reason":"","intercept":"delegate"' \
+  as_nobody "$privbox" doctor --json
 
 coproc server { PRIVBOX_MODE=kernel exec "$sleeper" "$work/image"; }
 pid=$!

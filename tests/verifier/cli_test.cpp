@@ -184,6 +184,28 @@ TEST(Doctor, PromisesNoBoxWhereThereIsNone) {
   EXPECT_EQ(report(ready_machine()).find("given mode kernel"), std::string::npos);
 }
 
+TEST(Doctor, SaysWhetherThereCanBeAVaultAndDomains) {
+  const auto shown = [](const cli::VaultSupport& vault, const cli::DomainSupport& domains) {
+    cli::Findings found = findings(ready_machine(), "");
+    found.vault = vault;
+    found.domains = domains;
+    std::ostringstream text;
+    cli::DoctorReport(text).print(found);
+    cli::print_json(text, found);
+    return text.str();
+  };
+  const std::string both = shown({true, 0, ""}, {"dispatch", ""});
+  EXPECT_HAS(both,
+             "vault                 available\n  domains               available, by dispatch\n");
+  EXPECT_HAS(both, R"("vault":{"available":true,"reason":""},)"
+                   R"("domains":{"available":true,"reason":"","intercept":"dispatch"}})");
+  const std::string neither = shown({}, {"", "no PKU"});
+  EXPECT_HAS(neither, "CONFIG_PRIVBOX_VAULT");
+  EXPECT_HAS(neither, "domains               not available: no PKU\n");
+  EXPECT_HAS(neither, R"("vault":{"available":false,"reason":"the running kernel has no)");
+  EXPECT_HAS(shown({true, EPERM, "needs a group"}, {}), "Set sysctl kernel.privbox_vault_group");
+}
+
 TEST(Doctor, QuotesAReasonInJson) {
   std::ostringstream text;
   cli::print_json(text, findings(ready_machine(), "a \"b\" \\\n"));
@@ -236,12 +258,50 @@ thread   name                 gate_calls        invokes     side_exits
 )");
 }
 
+TEST_F(StatusReport, ShowsTheVaultsOfAProcessAndItsChildren) {
+  const auto process = [&](const std::string& id, const std::string& parent,
+                           const std::string& counts) {
+    put(id + "/comm", "server\n");
+    put(id + "/status", "Name:\tserver\nPPid:\t" + parent + "\n");
+    put(id + "/privbox", counts);
+  };
+  process("7", "1", "code_bytes: 0\nvault: 1\nvault_calls: 3\nvault_bytes: 8192\n");
+  put("7/task/7/comm", "server\n");
+  put("7/task/7/privbox", "vault_calls: 3\n");
+  process("8", "7", "vault: 1\nvault_sealed: 1\nvault_calls: 900\n");
+  process("9", "7", "vault: 0\n");
+  process("10", "7", "vault: 1\nvault_sealed: 1\nvault_wiped: 1\n");
+  process("11", "1", "vault: 1\n");
+  const std::string children = R"(
+child    name                      vault    vault_calls
+8        server                   sealed            900
+10       server                    wiped              0
+)";
+  EXPECT_EQ(status(), R"(process 7 (server)
+vault: open
+vault_calls: 3
+vault_bytes: 8192
+
+thread   name                vault_calls
+7        server                        3
+)" + children);
+  put("7/privbox", "vault: 0\n");
+  EXPECT_EQ(status(), "process 7 (server)\nvault: none\n" + children);
+  put("7/privbox", "code_bytes: 4096\nvault: 1\nvault_wiped: 1\n");
+  EXPECT_HAS(status(), "code_bytes: 4096\nvault: wiped\n");
+  EXPECT_HAS(status(), "Restart the process");
+  EXPECT_HAS(status(), "side_exits    vault_calls\n");
+}
+
 TEST_F(StatusReport, SaysWhyThereIsNothing) {
   EXPECT_HAS(status(), "there is no process 7");
   put("7/comm", "server\n");
   EXPECT_HAS(status(), "no Privbox support");
   put("7/privbox", "gate_calls: 0\ninvokes: 0\nside_exits: 0\ncode_bytes: 0\n");
-  EXPECT_HAS(status(), "has no code in ring 0");
+  EXPECT_HAS(status(), "has no code in ring 0, and this kernel is too old to show a vault");
+  put("7/privbox", "code_bytes: 0\nvault: 0\n");
+  EXPECT_HAS(status(), "has no code in ring 0, and no vault");
+  EXPECT_HAS(status(), "OPENSSL_CONF");
   expect_error(privbox({"status", "4294967295"}), 1, "there is no process");
 }
 

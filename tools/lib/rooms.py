@@ -41,7 +41,7 @@ ROOMS: dict[str, tuple[str, ...]] = {
     # It is compiled, so its public headers include none of it.
     "vault/": ("include/privbox/vault.", "include/privbox/privcall.", *BELOW_ALL, VERIFIER),
     "lib/": ("include/", *PARTS),
-    "cli/": ("include/", *BELOW_ALL, "domain/confine/protocol.hpp"),
+    "cli/": ("include/", *BELOW_ALL, "domain/protocol/", "domain/confine/protocol.hpp"),
     "examples/": ("include/",),
     "integrations/": ("include/",),
     "benchmarks/": ("include/",),
