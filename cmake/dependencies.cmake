@@ -24,7 +24,6 @@ macro(privbox_require name header library package)
   list(APPEND PRIVBOX_DEPENDENCIES privbox::${name})
 endmacro()
 
-privbox_require(asmjit asmjit/x86.h asmjit libasmjit-dev)
 privbox_require(Zydis Zydis/Zydis.h Zydis libzydis-dev)
 privbox_require_header(Zycore Zycore/Types.h libzycore-dev)
 privbox_require(Boost.Context boost/context/stack_context.hpp boost_context libboost-context-dev)

@@ -49,6 +49,6 @@ natively on a kernel without the Privbox patch.")
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION libdevel)
 set(CPACK_DEBIAN_PACKAGE_DEPENDS
-  "libasmjit-dev, libboost-context-dev, liburing-dev, libzycore-dev, libzydis-dev")
+  "libboost-context-dev, liburing-dev, libzycore-dev, libzydis-dev")
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 include(CPack)

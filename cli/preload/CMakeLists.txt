@@ -1,13 +1,5 @@
 # SPDX-License-Identifier: MIT
-# The library that `privbox run` preloads. Debian's asmjit is not position independent, so this
-# builds the little of it that the translator uses from Debian's source.
-set(asmjit ${CMAKE_CURRENT_BINARY_DIR}/asmjit)
-add_custom_command(OUTPUT ${asmjit}.cpp
-  COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/gather-asmjit ${asmjit}
-  DEPENDS gather-asmjit
-  COMMENT "Fetching asmjit" VERBATIM)
-set_source_files_properties(${asmjit}.cpp PROPERTIES COMPILE_OPTIONS -w)
-set_source_files_properties(start.cpp PROPERTIES OBJECT_DEPENDS ${asmjit}.cpp)
+# The library that `privbox run` preloads.
 set_source_files_properties(hot_threads.cpp PROPERTIES COMPILE_DEFINITIONS PRIVBOX_COMPILED)
 
 # A preloaded library must bring no other into the program, and export no name that it does not mean
@@ -30,12 +22,9 @@ target_link_options(privbox_preloaded INTERFACE -static-libstdc++ -static-libgcc
   -Wl,--wrap=__gxx_personality_v0,--wrap=_Unwind_Resume,--undefined=__wrap__Unwind_Resume)
 
 find_library(PRIVBOX_Boost.Context_ARCHIVE libboost_context.a REQUIRED)
-add_library(privbox-run MODULE start.cpp exec.cpp hot_threads.cpp sampler.cpp ${asmjit}.cpp)
+add_library(privbox-run MODULE start.cpp exec.cpp hot_threads.cpp sampler.cpp)
 target_include_directories(privbox-run PRIVATE ${PROJECT_SOURCE_DIR}/include)
-target_include_directories(privbox-run SYSTEM PRIVATE ${asmjit} ${PRIVBOX_Boost.Context_INCLUDE})
-target_compile_definitions(privbox-run PRIVATE ASMJIT_STATIC ASMJIT_BUILD_RELEASE ASMJIT_NO_BUILDER
-  ASMJIT_NO_COMPILER ASMJIT_NO_FOREIGN ASMJIT_NO_JIT ASMJIT_NO_LOGGING ASMJIT_NO_TEXT
-  ASMJIT_NO_VALIDATION ASMJIT_NO_INTROSPECTION)
+target_include_directories(privbox-run SYSTEM PRIVATE ${PRIVBOX_Boost.Context_INCLUDE})
 add_dependencies(privbox-run privbox-batch)
 set_target_properties(privbox-run PROPERTIES CXX_VISIBILITY_PRESET hidden)
 target_link_libraries(privbox-run PRIVATE privbox_preloaded ${PRIVBOX_Boost.Context_ARCHIVE})

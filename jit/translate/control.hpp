@@ -238,7 +238,7 @@ class ControlTranslator {
   }
 
   void count_system_call(FlagSet live_flags) {
-    const x86::Mem calls = memory(context_field(offsetof(Context, recent_calls)));
+    const x86::Operand calls = memory(context_field(offsetof(Context, recent_calls)));
     if (live_flags == 0) {
       out_->inc(calls);
       return;

@@ -1,33 +1,20 @@
 // SPDX-License-Identifier: MIT
-// Writes code and its marks through asmjit. The labels and the buffer are our own, because
-// asmjit's would call malloc.
+// Writes code with its labels and marks.
 #pragma once
-
-#include <asmjit/x86.h>
 
 #include <span>
 
 #include "../common/containers.hpp"
 #include "../common/verifier.hpp"
 #include "../discover/reencode.hpp"
+#include "assembler.hpp"
 #include "state_marks.hpp"
 
 namespace privbox::jit {
 
-namespace x86 = asmjit::x86;
+inline x86::Operand gp(Reg reg) { return {reg, 8}; }
 
-inline x86::Gpq gp(Reg reg) { return x86::gpq(reg); }
-
-inline x86::Mem memory(const Address& address, u32 size = 8) {
-  x86::Mem operand;
-  if (address.base != no_reg) {
-    operand = x86::ptr(gp(address.base), address.displacement, size);
-  } else {
-    operand = x86::ptr_abs(static_cast<u64>(i64{address.displacement}), size);
-  }
-  if (address.index != no_reg) operand.setIndex(gp(address.index), address.shift);
-  return operand;
-}
+inline x86::Operand memory(const Address& address, u32 size = 8) { return {address, size}; }
 
 // An offset in the box, or a place in the code being written that may not be known yet.
 struct Label {
@@ -43,20 +30,13 @@ class Emitter {
  public:
   // `buffer` receives the code that will lie at offset `start`.
   Emitter(std::span<u8> buffer, u32 start, u32 label_count = 0)
-      : buffer_(buffer), start_(start), labels_(label_count) {
-    holder_.init(asmjit::Environment(asmjit::Arch::kX64));
-    asmjit::CodeBuffer& text = holder_.textSection()->buffer();
-    text._data = buffer.data();
-    text._capacity = buffer.size();
-    text._flags = asmjit::CodeBufferFlags::kIsExternal | asmjit::CodeBufferFlags::kIsFixed;
-    holder_.attach(&assembler_);
-    assembler_.setErrorHandler(&errors_);
+      : buffer_(buffer), start_(start), assembler_(buffer), labels_(label_count) {
     marks_.reserve(2 * label_count + 256);
     links_.reserve(label_count + 256);
   }
 
   x86::Assembler* operator->() { return &assembler_; }
-  u32 offset() const { return start_ + static_cast<u32>(assembler_.offset()); }
+  u32 offset() const { return start_ + assembler_.offset(); }
 
   void bytes(std::initializer_list<u8> list) { assembler_.embed(list.begin(), list.size()); }
   void bytes(const Encoded& encoded) { assembler_.embed(encoded.bytes.data(), encoded.length); }
@@ -104,6 +84,7 @@ class Emitter {
     }
   }
   void call(Label target) { long_branch({0xe8}, target); }
+  void jump_through(Label slot) { long_branch({0xff, 0x25}, slot); }
 
   // A two-byte branch over the code that follows, up to land().
   enum class Skip : u8 { always = 0xeb, if_rcx_zero = 0xe3 };
@@ -112,12 +93,15 @@ class Emitter {
     return offset();
   }
   void land(u32 skipped_from) {
-    errors_.failed |= offset() - skipped_from > 127;
-    if (!errors_.failed) buffer_[skipped_from - start_ - 1] = offset() - skipped_from;
+    if (offset() - skipped_from > 127) assembler_.fail();
+    if (!assembler_.has_failed()) buffer_[skipped_from - start_ - 1] = offset() - skipped_from;
   }
 
   // The sequences below are those of docs/internals/sandbox.md, byte for byte.
-  void constant(Reg reg, u64 value) { assembler_.long_().mov(gp(reg), value); }
+  void constant(Reg reg, u64 value) {
+    bytes({static_cast<u8>(0x48 | reg >> 3), static_cast<u8>(0xb8 | (reg & 7))});  // movabs
+    assembler_.embed(value);
+  }
 
   void store_constant(const Address& to, u64 value, Reg through) {
     if (value <= INT32_MAX) {
@@ -159,18 +143,20 @@ class Emitter {
 
   // Fills bytes that never run, up to `end`. Long nops are fewer instructions to verify.
   void pad_to(u32 end) {
-    if (offset() > end) errors_.failed = true;
-    if (errors_.failed) return;
+    if (offset() > end) assembler_.fail();
+    if (assembler_.has_failed()) return;
     constexpr u64 kLongNop = 0x841f0f;
     constexpr u16 kTrap = 0x0b0f;  // ud2
-    if (end - offset() > 10) assembler_.embedUInt64(kLongNop, (end - offset() - 2) / 8);
-    if ((end - offset()) % 2 != 0) assembler_.nop();
-    assembler_.embedUInt16(kTrap, (end - offset()) / 2);
+    u32 left = end - offset();
+    for (; left >= sizeof kLongNop + sizeof kTrap; left -= sizeof kLongNop)
+      assembler_.embed(kLongNop);
+    if (left % 2 != 0) assembler_.nop();
+    for (; left >= sizeof kTrap; left -= sizeof kTrap) assembler_.embed(kTrap);
   }
 
-  // Resolves the branches. False if the buffer was too small or asmjit refused an instruction.
+  // Resolves the branches. False if the buffer was too small or an instruction had no encoding.
   bool finish() {
-    if (errors_.failed) return false;
+    if (assembler_.has_failed()) return false;
     for (const Link& link : links_) {
       const u32 distance = labels_[link.label].offset - link.end;
       std::memcpy(&buffer_[link.end - start_ - 4], &distance, 4);
@@ -189,13 +175,6 @@ class Emitter {
     u32 end;
     u32 label;
   };
-  struct Errors final : asmjit::ErrorHandler {
-    bool failed = false;
-    void handleError(asmjit::Error /*error*/, const char* /*message*/,
-                     asmjit::BaseEmitter* /*origin*/) override {
-      failed = true;
-    }
-  };
 
   bool short_branch(u8 opcode, Label target) {
     if (!target.fixed) labels_[target.id].used = 1;
@@ -207,7 +186,7 @@ class Emitter {
 
   void long_branch(std::initializer_list<u8> opcode, Label target) {
     bytes(opcode);
-    assembler_.embedUInt32(offset_of(target) - (offset() + 4));
+    assembler_.embed<u32>(offset_of(target) - (offset() + 4));
     if (target.fixed) return;
     labels_[target.id].used = 1;
     if (offset_of(target) == 0) links_.push_back({offset(), target.id});
@@ -215,9 +194,6 @@ class Emitter {
 
   std::span<u8> buffer_;
   u32 start_;
-  alignas(64) std::array<u8, 4096> zone_;
-  asmjit::CodeHolder holder_{asmjit::Support::Temporary(zone_.data(), zone_.size())};
-  Errors errors_;
   x86::Assembler assembler_;
   Vector<LabelState> labels_;
   Vector<Link> links_;

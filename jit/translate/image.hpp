@@ -27,8 +27,7 @@ class Image {
   }
 
   privbox_image& header() const { return *reinterpret_cast<privbox_image*>(storage_); }
-  // asmjit wants room for the longest instruction before it writes any; the slots' space lends it.
-  std::span<u8> code_buffer() const { return {storage_ + sizeof(privbox_image), capacity_ + 16}; }
+  std::span<u8> code_buffer() const { return {storage_ + sizeof(privbox_image), capacity_}; }
   std::span<const u8> code() const { return code_buffer().first(header().code_size); }
   std::span<privbox_slot> slots() const {
     return {reinterpret_cast<privbox_slot*>(code_buffer().data() + header().code_size),

@@ -71,7 +71,7 @@ class Calls(Checks):
     def test_a_program_that_does_not_batch_needs_no_liburing(self):
         program = Path(self.enterContext(tempfile.TemporaryDirectory())) / "program"
         command = ["cc", f"-I{ROOT}/include", ROOT / "tests/library/c_program.c", "-o", program]
-        libraries = ["-lasmjit", "-lZydis", "-lZycore", "-lboost_context", "-lstdc++", "-lm"]
+        libraries = ["-lZydis", "-lZycore", "-lboost_context", "-lstdc++", "-lm"]
         output_of([*command, built("lib/libprivbox_c.a"), *libraries])
         self.assertNotIn(b"liburing", output_of(["readelf", "-d", built("bin/c_program")]))
         self.assertIn(b"liburing", output_of(["readelf", "-d", built("bin/batch_subject")]))

@@ -104,7 +104,7 @@ class ExplainTest(SubjectTest):
         self.assertEqual(re.findall(r"^(\S+), process \d+", text, re.M), ["/bin/true", "sh"])
 
     def test_linked_program_runs_as_it_is(self):
-        libraries = [built("lib/libprivbox_c.a"), *"-lasmjit -lZydis -lboost_context".split()]
+        libraries = [built("lib/libprivbox_c.a"), *"-lZydis -lboost_context".split()]
         options = [
             "-O1",
             "-s",

@@ -1,9 +1,11 @@
 # Tests of the kernel through its raw ABI. They run only in the guest.
 enable_language(ASM)
 
+# These tests write their own code, with another assembler than the translator's.
+find_library(PRIVBOX_asmjit_LIBRARY asmjit REQUIRED)
 add_library(kernel_harness STATIC harness.cpp doors.S)
 target_include_directories(kernel_harness PUBLIC ${PROJECT_SOURCE_DIR})
-target_link_libraries(kernel_harness PUBLIC privbox::asmjit)
+target_link_libraries(kernel_harness PUBLIC ${PRIVBOX_asmjit_LIBRARY})
 
 add_executable(kernel_test box_test.cpp gate_test.cpp load_test.cpp run_test.cpp signal_test.cpp)
 target_link_libraries(kernel_test PRIVATE kernel_harness GTest::gtest_main)

@@ -202,7 +202,7 @@ class Compilers(InDirectory):
         ):
             with self.subTest(compiler=compiler):
                 sources = (second, CPP_SOURCE)
-                libraries = ("-lasmjit", "-lZydis", "-lboost_context")
+                libraries = ("-lZydis", "-lboost_context")
                 built = run(*compiler, *self.FLAGS, *sources, *libraries, "-o", program)
                 self.assertEqual((built.returncode, built.stderr), (0, ""))
                 stats = self.directory / compiler[0]

@@ -104,7 +104,7 @@ class Installing(unittest.TestCase):
         plan = output_of(["apt-get", "install", "--simulate", "--reinstall", self.deb]).decode()
         self.assertIn("Inst privbox ", plan)
         depends = output_of(["dpkg-deb", "--field", self.deb, "Depends"]).decode()
-        self.assertLessEqual({"libasmjit-dev", "libdw1", "libc6"}, set(re.split("[ ,]", depends)))
+        self.assertLessEqual({"libzydis-dev", "libdw1", "libc6"}, set(re.split("[ ,]", depends)))
         self.assertTrue((self.prefix / "share/privbox/systemd/privbox.conf").exists())
 
     def test_the_debs_settings_for_the_vault_name_its_own_paths(self):
@@ -129,7 +129,7 @@ class Installing(unittest.TestCase):
         for name, find in ways.items():
             result = self.configure(name, find, f"-Dprivbox_DIR={config.parent}", *hidden)
             self.assertNotEqual(result.status, 0)
-            for package in ("asmjit", "zydis", "zycore", "boost-context"):
+            for package in ("zydis", "zycore", "boost-context"):
                 self.assertRegex(result.errors.decode(), rf"apt-get\s+install\s+lib{package}-dev")
 
     def test_cxx17_callers(self):
@@ -143,7 +143,7 @@ class Installing(unittest.TestCase):
         command = ["g++", "-std=c++20", "-M", "-DPRIVBOX_COMPILED", f"-I{ROOT}/include"]
         headers = subprocess.check_output([*command, ROOT / "examples/hello.cpp"], text=True)
         self.assertIn("privbox/box.hpp", headers)
-        self.assertNotRegex(headers, "include/(asmjit|Zydis|boost)/|jit/(translate|discover)/")
+        self.assertNotRegex(headers, "include/(Zydis|boost)/|jit/(translate|discover)/")
 
 
 if __name__ == "__main__":

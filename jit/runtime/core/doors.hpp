@@ -31,10 +31,8 @@ inline constexpr RegSet kSavedInDoors = kSavedAtInvoke | kDisplaced | bit(rsp);
 using ExitHandler = u64 (*)(u64 reason);
 
 // A field of the context, for ring 3 code that has no r9.
-inline x86::Mem through_fs(const Address& field, u32 size = 8) {
-  x86::Mem operand = memory(at(no_reg, context_tls_offset() + field.displacement), size);
-  operand.setSegment(x86::fs);
-  return operand;
+inline x86::Operand through_fs(const Address& field, u32 size = 8) {
+  return {at(no_reg, context_tls_offset() + field.displacement), size, x86::Operand::through_fs};
 }
 
 class DoorWriter {
@@ -109,7 +107,7 @@ class DoorWriter {
   // Changes rcx.
   u32 skip_if_debugged() {
     out_->mov(x86::rcx, debugger::telltale());
-    out_->movzx(x86::ecx, x86::byte_ptr(x86::rcx));
+    out_->movzx(x86::ecx, memory(at(rcx), 1));
     out_->lea(x86::ecx, memory(at(rcx, -debugger::kBreakpoint)));
     return out_.skip(Emitter::Skip::if_rcx_zero);
   }
@@ -134,9 +132,7 @@ class DoorWriter {
     out_.call(through_slot);
     out_.jump(Label::at(PRIVBOX_EMPTY - kCallLength));
     out_.bind(through_slot);
-    constexpr u32 kJumpLength = 6;
-    const i32 slot = PRIVBOX_TABLE + 8 * PRIVBOX_EMPTY_SLOT;
-    out_->jmp(x86::qword_ptr(x86::rip, slot - static_cast<i32>(out_.offset() + kJumpLength)));
+    out_.jump_through(Label::at(PRIVBOX_TABLE + 8 * PRIVBOX_EMPTY_SLOT));
   }
 
   void leave(Doors& doors) {
@@ -180,8 +176,8 @@ class DoorWriter {
 
   // The marks stay true throughout, since no signal arrives while r8 or the flags are changed.
   void side_exit() {
-    const x86::Mem reason = x86::qword_ptr(x86::rsp, 16);
-    const x86::Mem vector_state = x86::ptr(x86::rsp, 32);
+    const x86::Operand reason = memory(at(rsp, 16));
+    const x86::Operand vector_state = memory(at(rsp, 32), 576);  // the size that Zydis gives it
     out_.bind(side_exit_);
     out_->mov(x86::rsp, memory(kFloor));
     out_->push(x86::r11);

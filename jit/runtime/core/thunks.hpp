@@ -41,7 +41,7 @@ class ThunkWriter {
     out_.land(child);
     out_.mark(Mark::native(next));
     out_->mov(x86::rcx, address_of(alive));
-    out_->mov(x86::rcx, x86::qword_ptr(x86::rcx));
+    out_->mov(x86::rcx, memory(at(rcx)));
     const u32 forked = out_.skip(Emitter::Skip::if_rcx_zero);
     after_system_call(next);
     out_->jmp(x86::rcx);
