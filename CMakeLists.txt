@@ -23,10 +23,16 @@ target_compile_features(privbox INTERFACE cxx_std_20)
 target_link_libraries(privbox INTERFACE ${PRIVBOX_DEPENDENCIES})
 
 # It links from C, in a project that has not enabled C++.
-add_library(privbox_c STATIC lib/privbox_c.cpp domain/privbox_domain.cpp)
+add_library(privbox_c STATIC lib/privbox_c.cpp lib/privbox_queries.cpp domain/privbox_domain.cpp)
 add_library(privbox::c ALIAS privbox_c)
 target_include_directories(privbox_c PUBLIC ${headers})
 target_link_libraries(privbox_c PRIVATE ${PRIVBOX_DEPENDENCIES} stdc++ m)
+set_source_files_properties(lib/privbox_queries.cpp PROPERTIES COMPILE_DEFINITIONS PRIVBOX_COMPILED)
+# A program offers the runtime to its shared libraries, even if it tags nothing itself.
+set(PRIVBOX_EXPORT_RUNTIME
+  -Wl,-u,privbox_module_services_1,--export-dynamic-symbol=privbox_module_services_1)
+target_link_options(privbox_c INTERFACE
+  $<$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>:${PRIVBOX_EXPORT_RUNTIME}>)
 # Start-up time is spent here, whatever the build type.
 target_compile_options(privbox_c PRIVATE -O2)
 set_target_properties(privbox_c PROPERTIES CXX_STANDARD 20 POSITION_INDEPENDENT_CODE ON EXPORT_NAME c)
@@ -38,6 +44,15 @@ target_compile_features(privbox_compiled INTERFACE cxx_std_17)
 target_compile_definitions(privbox_compiled INTERFACE PRIVBOX_COMPILED)
 target_link_libraries(privbox_compiled INTERFACE privbox_c)
 set_target_properties(privbox_compiled PROPERTIES EXPORT_NAME compiled)
+
+# For a shared library, in C or C++. It needs no other library, and exports nothing.
+add_library(privbox_module STATIC lib/privbox_module.cpp lib/privbox_queries.cpp)
+add_library(privbox::module ALIAS privbox_module)
+target_include_directories(privbox_module PUBLIC ${headers})
+target_compile_definitions(privbox_module PUBLIC PRIVBOX_COMPILED PRIVBOX_MODULE)
+target_compile_options(privbox_module PRIVATE -O2 -fno-exceptions -fno-threadsafe-statics)
+set_target_properties(privbox_module PROPERTIES CXX_STANDARD 20 POSITION_INDEPENDENT_CODE ON
+  CXX_VISIBILITY_PRESET hidden EXPORT_NAME module)
 
 # The batching loop, for C++ and for C. A program that never calls it takes none of it from the
 # archive, and so needs no liburing.
@@ -54,7 +69,7 @@ endif()
 add_subdirectory(vault)
 
 if(NOT PROJECT_IS_TOP_LEVEL)
-  set_target_properties(privbox_c PROPERTIES EXCLUDE_FROM_ALL ON)
+  set_target_properties(privbox_c privbox_module PROPERTIES EXCLUDE_FROM_ALL ON)
   return()
 endif()
 

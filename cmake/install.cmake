@@ -8,7 +8,7 @@ install(DIRECTORY include base batch jit domain DESTINATION ${PRIVBOX_INSTALL_TR
   PATTERN *.cpp EXCLUDE)
 install(DIRECTORY kernel/abi kernel/verifier DESTINATION ${PRIVBOX_INSTALL_TREE}/kernel
   PATTERN allowlist EXCLUDE)
-install(TARGETS privbox privbox_c privbox_compiled privbox_batch EXPORT privbox)
+install(TARGETS privbox privbox_c privbox_compiled privbox_module privbox_batch EXPORT privbox)
 install(TARGETS privbox_vault privbox_vault_runtime privbox_vault_translator EXPORT privbox
   RUNTIME DESTINATION ${CMAKE_INSTALL_LIBDIR}/privbox)
 install(FILES cmake/vault.cmake DESTINATION ${package_directory})
@@ -31,8 +31,10 @@ install(FILES cmake/privbox-config.cmake cmake/dependencies.cmake
   ${PROJECT_BINARY_DIR}/privbox-config-version.cmake DESTINATION ${package_directory})
 
 file(RELATIVE_PATH PRIVBOX_PC_TO_PREFIX /${CMAKE_INSTALL_LIBDIR}/pkgconfig /)
-configure_file(cmake/privbox.pc.in privbox.pc @ONLY)
-install(FILES ${PROJECT_BINARY_DIR}/privbox.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+foreach(file IN ITEMS privbox.pc privbox-module.pc)
+  configure_file(cmake/${file}.in ${file} @ONLY)
+  install(FILES ${PROJECT_BINARY_DIR}/${file} DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+endforeach()
 
 install(DIRECTORY deploy/ DESTINATION ${CMAKE_INSTALL_DATADIR}/privbox
   PATTERN privbox-vault.conf.in EXCLUDE)

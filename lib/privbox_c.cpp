@@ -1,8 +1,10 @@
 // SPDX-License-Identifier: MIT
-// privbox::c: the C interface, over the same headers.
+// privbox::c: the runtime, with its interface for C and for shared libraries.
 #include <privbox.h>
 
 #include <privbox.hpp>
+
+#include "../jit/runtime/interface/module_services.hpp"
 
 namespace jit = privbox::jit;
 
@@ -10,11 +12,25 @@ namespace {
 
 constexpr int kUnchanged = -1;
 
-// The edge lies just below the caller's frame, in which a setjmp is outside the scope.
-[[gnu::always_inline]] inline int open_scope(bool changed, jit::u64 site) {
-  return changed ? static_cast<int>(
-                       jit::thread_edges.push(jit::address_of(__builtin_dwarf_cfa()) - 1, site))
-                 : kUnchanged;
+[[gnu::always_inline]] inline int open_scope(bool changed, jit::u64 site, jit::u64 stack) {
+  return changed ? static_cast<int>(jit::thread_edges.push(stack, site)) : kUnchanged;
+}
+
+[[gnu::always_inline]] inline int begin_box(jit::u64 site, jit::u64 stack) {
+  return open_scope(jit::enter_box(site), site, stack);
+}
+
+[[gnu::always_inline]] inline int begin_outside(jit::u64 stack) {
+  return open_scope(jit::leave_box<jit::kLeaveOutside>() || jit::thread_edges.wants_box(),
+                    jit::Edges::kNative, stack);
+}
+
+// A library's initialisers may run before the program's.
+void add_module(jit::u64 marked_start, jit::u64 marked_end) {
+  jit::run_natively([=] {
+    jit::Process::get();
+    jit::prepare_marked_functions(marked_start, marked_end);
+  });
 }
 
 }  // namespace
@@ -24,9 +40,10 @@ int privbox_load_address(void (*function)()) {
       [function] { return jit::Process::get().prepare(jit::address_of(function)).code; });
 }
 
+// The edge lies just below the caller's frame, in which a setjmp is outside the scope.
 [[gnu::noinline]] int privbox_begin_box() {
-  const jit::u64 site = jit::address_of(__builtin_return_address(0));
-  return open_scope(jit::enter_box(site), site);
+  return begin_box(jit::address_of(__builtin_return_address(0)),
+                   jit::address_of(__builtin_dwarf_cfa()) - 1);
 }
 
 void privbox_end_box(const int* scope) {
@@ -35,10 +52,7 @@ void privbox_end_box(const int* scope) {
   jit::thread_edges.depth = *scope;
 }
 
-int privbox_begin_outside() {
-  return open_scope(jit::leave_box<jit::kLeaveOutside>() || jit::thread_edges.wants_box(),
-                    jit::Edges::kNative);
-}
+int privbox_begin_outside() { return begin_outside(jit::address_of(__builtin_dwarf_cfa()) - 1); }
 
 void privbox_end_outside(const int* scope) {
   if (*scope == kUnchanged) return;
@@ -46,13 +60,14 @@ void privbox_end_outside(const int* scope) {
   jit::enter_box();
 }
 
-int privbox_inside() { return privbox::inside() ? 1 : 0; }
-
-const char* privbox_mode() { return jit::name_of(privbox::mode()); }
-
-void privbox_get_stats(privbox_stats* stats) {
-  const privbox::Stats own = privbox::stats();
-  *stats = {own.gate_calls, own.side_exits, own.translated_bytes, own.startup_us};
-}
-
-int privbox_save_image(const char* path) { return privbox::save_image(path); }
+const jit::ModuleServices privbox_module_services_1{
+    .add_module = add_module,
+    .load = privbox_load_address,
+    .prepare_or_end = jit::prepare_or_end,
+    .begin_box = [](jit::u64 site, jit::u64 stack) { return begin_box(site, stack); },
+    .end_box = privbox_end_box,
+    .begin_outside = [](jit::u64 stack) { return begin_outside(stack); },
+    .end_outside = privbox_end_outside,
+    .mode = privbox::mode,
+    .statistics = privbox::stats,
+    .save_images = privbox::save_image};

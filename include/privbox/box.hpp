@@ -10,8 +10,13 @@
 #include <type_traits>
 #include <utility>
 
-#include "../../jit/runtime/interface/scopes.hpp"
 #include "marker.h"
+
+#ifdef PRIVBOX_MODULE
+#include "../../jit/runtime/interface/module_scopes.hpp"
+#else
+#include "../../jit/runtime/interface/scopes.hpp"
+#endif
 
 // With privbox::compiled, the runtime comes from the library instead.
 #ifndef PRIVBOX_COMPILED
@@ -41,9 +46,11 @@ namespace privbox {
 
 namespace detail {
 
-// Naming this in a function makes start-up translate the body.
+// Naming this in a function makes start-up translate the body. Exported, it would keep a shared
+// library from being unloaded.
 template <class Body>
-inline const bool translated = jit::prepare_or_end(jit::address_of(&jit::run_boxed<Body>));
+[[gnu::visibility("hidden")]] inline const bool translated =
+    jit::prepare_or_end(jit::address_of(&jit::run_boxed<Body>));
 
 template <class Body>
 decltype(auto) run(Body body) {

@@ -3,6 +3,8 @@
 // `nop [base + index + disp32]` with a SIB byte that no compiler or assembler pads with.
 #pragma once
 
+#include "types.hpp"
+
 namespace privbox::jit {
 
 enum Marker : unsigned char {
@@ -32,6 +34,18 @@ template <class T>
 [[gnu::always_inline]] inline T* opaque(T* pointer) {
   asm volatile("" : "+r"(pointer) : : "memory");
   return pointer;
+}
+
+// The barriers keep the compiler from moving any of the body's work out of its scope.
+template <class Body>
+[[gnu::noinline]] decltype(auto) call_body(Body& body) {
+  return (*opaque(&body))();
+}
+
+[[gnu::always_inline]] inline u64 stack_pointer() {
+  u64 value = 0;
+  asm volatile("mov %%rsp, %0" : "=r"(value));
+  return value;
 }
 
 }  // namespace privbox::jit

@@ -84,9 +84,10 @@ class Headers(unittest.TestCase):
     def test_a_boxed_program_exports_what_the_manual_lists(self):
         section = (ROOT / "docs/library.md").read_text().partition("## Exported symbols")[2]
         listed = set(re.findall(r"`(\w+)`", section.partition("\n## ")[0]))
-        for example in ("hello", "echo-c"):
+        header_only = listed - {"privbox_module_services_1"}
+        for example, expected in {"hello": header_only, "echo-c": listed}.items():
             with self.subTest(example):
                 command = ["nm", "--dynamic", "--defined-only", built(f"bin/example-{example}")]
                 symbols = [line.split()[-1] for line in output_of(command).decode().splitlines()]
                 # One with a version is a library's variable, of which the program holds the copy.
-                self.assertEqual({name for name in symbols if "@" not in name}, listed)
+                self.assertEqual({name for name in symbols if "@" not in name}, expected)

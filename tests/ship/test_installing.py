@@ -38,6 +38,12 @@ int main() { return privbox::batch::start() != 0 || std::puts(privbox::batch::ba
 """
 
 
+def tagged(mode, inside, ring):
+    """What modules/host.c prints."""
+    state = f"mode {mode}, ring {ring}, inside {inside}, outside 0, back inside {inside}, after 0"
+    return f"linked: {state}, caught\n" + 2 * f"loaded: {state}\nunloaded\n"
+
+
 class Installing(unittest.TestCase):
     @classmethod
     def setUpClass(cls):
@@ -61,6 +67,30 @@ class Installing(unittest.TestCase):
         self.assertRegex(log, r"(?m)^(?!.*\+\+20).* -c \S*hello.cpp")
         return self.directory / name / "build"
 
+    def modules(self):
+        build = self.directory / "modules"
+        if not build.exists():
+            options = ["-S", ROOT / "tests/ship/modules", f"-DCMAKE_PREFIX_PATH={self.prefix}"]
+            output_of(["cmake", "-G", "Ninja", "-B", build, *options])
+            output_of(["cmake", "--build", build])
+        return build
+
+    def test_libraries_share_the_programs_runtime(self):
+        command = ["env", "PRIVBOX_MODE=user", "./host", "./libplugin.so"]
+        self.assertEqual(output_of(command, self.modules()).decode(), tagged("user", 1, 3))
+
+    def test_libraries_run_natively_in_a_program_with_no_runtime(self):
+        for mode, notices in {"auto": 0, "user": 3}.items():
+            command = ["env", f"PRIVBOX_MODE={mode}", "./bare-host", "./libplugin.so"]
+            result = outcome_of(command, self.modules())
+            self.assertEqual((result.status, result.output.decode()), (0, tagged("off", 0, 3)))
+            self.assertEqual(result.errors.count(b"Link the program with privbox::"), notices)
+
+    def test_a_library_brings_and_exports_nothing_of_ours(self):
+        plugin = self.modules() / "libplugin.so"
+        self.assertEqual(output_of(["nm", "-Dj", "--defined-only", plugin]), b"report\n")
+        self.assertEqual(re.findall(rb"NEEDED +(\S+)", output_of(["objdump", "-p", plugin])), [b"libc.so.6"])
+
     def repository(self):
         """Of the files as they are now, committed or not."""
         git = ["git", f"--git-dir={self.directory}/privbox.git", f"--work-tree={ROOT}"]
@@ -73,14 +103,16 @@ class Installing(unittest.TestCase):
         packaged = self.build("packaged", FIND, f"-DCMAKE_PREFIX_PATH={self.prefix}")
         fetched = self.build("fetched", FETCH.format(url=self.repository()))
         objects = sorted(path.name for path in fetched.rglob("*.o"))
-        parts = [f"privbox_{part}.cpp.o" for part in ("batch", "c", "domain")]
+        parts = [f"privbox_{part}.cpp.o" for part in ("batch", "c", "domain", "queries")]
         self.assertEqual(objects, ["hello.cpp.o", *parts])
 
         script = """export PRIVBOX_MODE=kernel; "$1/program"; "$2/program"
+            "$4/host" "$4/libplugin.so"
             dpkg-deb --extract "$3" /; /usr/bin/privbox run --all -- echo installed"""
-        command = ["sh", "-ec", script, "sh", packaged, fetched, self.deb]
+        command = ["sh", "-ec", script, "sh", packaged, fetched, self.deb, self.modules()]
         output = output_of(guest_command(command, "--cpus", "1")).decode()
-        self.assertEqual(output, 2 * "1000 system calls from ring 0\n" + "installed\n")
+        hello = "1000 system calls from ring 0\n"
+        self.assertEqual(output, 2 * hello + tagged("kernel", 1, 0) + "installed\n")
 
     def test_both_batching_headers_work_from_the_deb(self):
         project = self.directory / "batching"

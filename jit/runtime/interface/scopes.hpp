@@ -62,12 +62,6 @@ inline thread_local Edges thread_edges [[gnu::tls_model("initial-exec")]] = {};
   return door != nullptr;
 }
 
-[[gnu::always_inline]] inline u64 stack_pointer() {
-  u64 value = 0;
-  asm volatile("mov %%rsp, %0" : "=r"(value));
-  return value;
-}
-
 class Boxed {
  public:
   [[gnu::always_inline]] explicit Boxed(u64 site) : entered_(enter_box(site)) {
@@ -103,12 +97,6 @@ class Native {
   bool opened_;
   u32 depth_ = 0;
 };
-
-// The barriers keep the compiler from moving any of the body's work out of its scope.
-template <class Body>
-[[gnu::noinline]] decltype(auto) call_body(Body& body) {
-  return (*opaque(&body))();
-}
 
 template <class Body>
 [[gnu::noinline]] decltype(auto) run_boxed(Body& body) {

@@ -1,10 +1,13 @@
 // SPDX-License-Identifier: MIT
-// All that the public headers need of the runtime. services_impl.hpp has the definitions.
+// All that the public headers need of the runtime. services_impl.hpp has the definitions, and
+// module_scopes.hpp those for a shared library.
 #pragma once
 
 #include "../../common/types.hpp"
 
-#ifdef PRIVBOX_COMPILED
+#if defined(PRIVBOX_MODULE)
+#define PRIVBOX_SERVICE [[gnu::visibility("hidden")]] inline
+#elif defined(PRIVBOX_COMPILED)
 #define PRIVBOX_SERVICE
 #else
 #define PRIVBOX_SERVICE [[gnu::used]] inline

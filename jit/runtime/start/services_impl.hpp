@@ -2,6 +2,7 @@
 // Brings in the whole runtime, and starts it before main, while a server is still root.
 #pragma once
 
+#include "../interface/marked_section.hpp"
 #include "../interface/services.hpp"
 #include "interpose.hpp"
 #include "process.hpp"
@@ -9,8 +10,8 @@
 
 namespace privbox::jit {
 
-inline const bool started =
-    (Process::get(), interposed::redirect_lookups(), prepare_marked_functions(), true);
+inline const bool started = (Process::get(), interposed::redirect_lookups(),
+                             prepare_marked_functions(marked_start(), marked_end()), true);
 
 // Two kinds of handler must not enter. One that interrupted the runtime, or that it never saw
 // installed, finds the thread's context in use. On an alternate stack, the kernel would no longer
