@@ -103,7 +103,18 @@ template <class Name, class... Longs>
 }
 
 template <class Name, class... Longs>
+[[gnu::noinline]] long wait_back_in_box(Longs... arguments) {
+  if (!is_child_of_vfork()) jit::enter_box();
+  return watched<Name>(arguments...);
+}
+
+template <class Name, class... Longs>
 [[gnu::always_inline]] inline long watched_wait(Longs... arguments) {
+  if (inside()) {
+    jit::turn.begin();
+  } else if (jit::turn.was_cut_short) {
+    return wait_back_in_box<Name>(arguments...);
+  }
   return is_sampling ? counted_wait<Name>(arguments...) : watched<Name>(arguments...);
 }
 

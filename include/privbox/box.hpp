@@ -16,6 +16,7 @@
 #include "../../jit/runtime/interface/module_scopes.hpp"
 #else
 #include "../../jit/runtime/interface/scopes.hpp"
+#include "../../jit/runtime/interface/turns.hpp"
 #endif
 
 // With privbox::compiled, the runtime comes from the library instead.

@@ -116,7 +116,9 @@ class AddressMap {
   }
 
   void grow() {
-    Vector<Cell> old(std::max<std::size_t>(256, 4 * cells_.size()));
+    // Small maps are made often and thrown away. Large ones stay, in each child of a fork.
+    const std::size_t factor = cells_.size() < 4096 ? 4 : 2;
+    Vector<Cell> old(std::max<std::size_t>(256, factor * cells_.size()));
     old.swap(cells_);
     for (const Cell& cell : old) {
       if (cell.is_taken()) cells_[position(cell.key ^ kNever)] = cell;

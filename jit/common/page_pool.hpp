@@ -43,6 +43,7 @@ class PagePool {
   static void release() {
     for (std::size_t order = 0; order < spares_.size(); ++order) {
       for (std::atomic<u64>& spare : spares_[order]) {
+        if (spare.load(std::memory_order_relaxed) == 0) continue;
         if (const u64 block = spare.exchange(0)) OwnPages::unmap(block, u64{1} << order);
       }
     }

@@ -18,7 +18,8 @@ class Discovery {
   Region run(u64 root) && {
     entries_.push_back(root);
     functions_.push_back(root);
-    for (std::size_t next = 0; next < functions_.size() && size() <= options_.budget; ++next) {
+    const u32 budget = std::min(options_.budget, options_.limit - 1);
+    for (std::size_t next = 0; next < functions_.size() && size() <= budget; ++next) {
       decode_function(functions_[next]);
     }
     std::ranges::sort(region_.runs, {}, &Run::pc);
@@ -40,7 +41,7 @@ class Discovery {
   void decode_function(u64 start) {
     function_ = start;
     blocks_.push_back(start);
-    while (!blocks_.empty()) {
+    while (!blocks_.empty() && size() < options_.limit) {
       const u64 pc = blocks_.back();
       blocks_.pop_back();
       decode_run(pc);

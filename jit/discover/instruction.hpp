@@ -44,6 +44,7 @@ enum class Encoding : u8 { legacy, vex2, vex3, evex };
 // are only assumed to be live, because the code that follows is unknown.
 using FlagSet = u16;
 inline constexpr FlagSet kStatusFlags = 0x3f;
+inline constexpr FlagSet kZeroFlag = 0x08;
 inline constexpr FlagSet kAssumedFlags = kStatusFlags << 6;
 
 // Where the parts of an instruction lie, for encoding it again.

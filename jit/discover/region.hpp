@@ -28,10 +28,10 @@ struct Region {
 // A native address that an earlier image translated. Offsets are from the start of the box.
 struct Translated {
   u32 label;
-  u32 landing : 31;  // 0 if it has none
-  u32 entry : 1;
   FlagSet live_flags;
-  bool return_site;
+  u8 landing_size;  // it lies just before the label; 0 if it has none
+  bool entry : 1;
+  bool return_site : 1;
 };
 
 using Translations = AddressMap<Translated>;
@@ -40,9 +40,12 @@ struct Options {
   i32 context_tls_offset = 0;
   // Discovery follows no more calls once it has this many instructions.
   u32 budget = 8000;
+  // With this many it starts no more blocks, even of a function that it has begun.
+  u32 limit = Region::kMaxInstructions;
   // The ABI lets a call and a return destroy the flags. Some assembly code does not.
   bool flags_cross_calls = false;
   bool counts_system_calls = false;
+  bool checks_keep_zero_flag = true;
   // Without, the verifier rejects the code. It shows what hardware like SPAP would save.
   bool guards_data = true;
 };

@@ -17,7 +17,15 @@ inline constexpr std::array<i32, 12> kNativeSystemCalls = {
     SYS_clone,        SYS_clone3,   SYS_fork,          SYS_vfork,  SYS_rt_sigreturn, SYS_arch_prctl,
     SYS_rt_sigaction, SYS_mprotect, SYS_pkey_mprotect, SYS_munmap, SYS_mremap,       SYS_shmat};
 
+// Has a bit for each of those and mmap, modulo 64. One test clears nearly all other calls.
+inline constexpr u64 kSuspectSystemCalls = [] {
+  u64 bits = u64{1} << SYS_mmap;
+  for (const i32 call : kNativeSystemCalls) bits |= u64{1} << call % 64;
+  return bits;
+}();
+
 inline bool is_native_system_call(u64 number) {
+  if ((kSuspectSystemCalls >> number % 64 & 1) == 0) return false;
   const auto call = static_cast<i32>(number);
   return call == SYS_mmap || std::ranges::count(kNativeSystemCalls, call) != 0;
 }

@@ -18,25 +18,44 @@ class Gatherer {
   // A return address that is not compared lies in a frame of at most this size.
   static constexpr i32 kTrustedFrame = 64;
 
-  Gatherer(CodeSource& source, const Translations& known, const Profile& profile,
-           const Options& options)
-      : source_(source), known_(known), profile_(profile), options_(options) {}
-
   // Takes only code that cannot be unloaded while a thread is at `pc`.
-  Graph run(u64 pc) && {
-    Vector<u64> heads;
+  Gatherer(CodeSource& source, const Translations& known, const Profile& profile,
+           const Options& options, u64 pc)
+      : source_(source), known_(known), profile_(profile), options_(options) {
     profile_.for_each_block([&](u64 head, const Profile::Block& block) {
       if (block.heat.is_hot() && block.role >= Role::entrance && source_.may_link(pc, head)) {
-        heads.push_back(head);
+        heads_.push_back(head);
       }
     });
-    std::ranges::sort(heads, {}, [&](u64 head) {
+    std::ranges::sort(heads_, {}, [&](u64 head) {
       return std::tuple(profile_.find(head)->role, ~profile_.heat_of(head).count, head);
     });
-    for (const u64 head : heads) gather_root(head);
+  }
+
+  // Takes each instruction that it reads off `budget`, and stops at 0. True once it has them all.
+  bool gather_some(i64& budget) {
+    Copy whole;
+    for (; budget > 0; budget -= std::exchange(unpaid_, 0)) {
+      if (!edges_.empty()) {
+        visit(whole, pop(edges_));
+      } else if (!calls_.empty()) {
+        const Edge call = pop(calls_);
+        if (indices_.find(call.pc) != nullptr || (is_hot(call.pc) && was_translated(call.pc))) {
+          edges_.push_back(call);
+        }
+      } else if (next_head_ != heads_.size()) {
+        calls_.push_back({heads_[next_head_++], kNoIndex, Way::target, {}});
+      } else {
+        return true;
+      }
+    }
+    return false;
+  }
+
+  Graph finish() && {
     // The functions that were inlined come last, since their own copies may never run.
     for (const bool inlined : {false, true}) {
-      for (const u64 head : heads) {
+      for (const u64 head : heads_) {
         const u32* index = indices_.find(head);
         if (index != nullptr && (inlinable_.find(head) != nullptr) == inlined) {
           graph_.roots.push_back(*index);
@@ -88,16 +107,10 @@ class Gatherer {
            !source_.code_at(pc).empty();
   }
 
-  void gather_root(u64 head) {
-    Copy whole;
-    calls_.push_back({head, kNoIndex, Way::target, {}});
-    while (!calls_.empty()) {
-      const Edge call = calls_.back();
-      calls_.pop_back();
-      if (indices_.find(call.pc) != nullptr || (is_hot(call.pc) && was_translated(call.pc))) {
-        gather(whole, call);
-      }
-    }
+  static Edge pop(Vector<Edge>& edges) {
+    const Edge edge = edges.back();
+    edges.pop_back();
+    return edge;
   }
 
   bool was_translated(u64 pc) const { return known_.find(pc) != nullptr; }
@@ -107,9 +120,7 @@ class Gatherer {
     const std::size_t others = edges_.size();
     edges_.push_back(start);
     while (edges_.size() > others) {
-      const Edge edge = edges_.back();
-      edges_.pop_back();
-      if (!visit(copy, edge) || (copy.depth != 0 && size() - copy.first > kMaxInlined)) {
+      if (!visit(copy, pop(edges_)) || size() - copy.first > kMaxInlined) {
         edges_.resize(others);
         return false;
       }
@@ -131,6 +142,7 @@ class Gatherer {
       return true;
     }
     Instruction instruction = reader_.read(edge.pc, source_.code_at(edge.pc).end);
+    ++unpaid_;
     instruction.inlined = copy.depth != 0;
     if (const Profile::Block* block = profile_.find(edge.pc)) {
       edge.facts.heat = block->heat;
@@ -267,6 +279,9 @@ class Gatherer {
   const Options& options_;
   Reader reader_{source_};
   Graph graph_;
+  Vector<u64> heads_;
+  std::size_t next_head_ = 0;
+  i64 unpaid_ = 0;
   AddressMap<u32> indices_;  // by pc and the number of the copy
   AddressMap<bool> inlinable_;
   AddressMap<bool> refused_;

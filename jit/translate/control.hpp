@@ -252,6 +252,11 @@ class ControlTranslator {
   void system_call(const Instruction& instruction) {
     settle();
     if (instruction.checked_call) {
+      out_.constant(kScratch, kSuspectSystemCalls);
+      out_->shrx(x86::r11, x86::r11, x86::rax);
+      out_->mov(x86::ecx, 1);
+      out_->pext(x86::ecx, x86::r11d, x86::ecx);
+      const u32 cleared = out_.skip(Emitter::Skip::if_rcx_zero);
       std::array<u32, kNativeSystemCalls.size()> matches;
       for (std::size_t index = 0; index < matches.size(); ++index) {
         out_->lea(x86::ecx, memory(at(rax, -kNativeSystemCalls[index])));
@@ -267,6 +272,7 @@ class ControlTranslator {
       const u32 replaces_nothing = out_.skip(Emitter::Skip::if_rcx_zero);
       for (const u32 match : matches) out_.land(match);
       out_.jump(detours_.exit(Exit::system_call, instruction.pc));
+      out_.land(cleared);
       out_.land(ordinary);
       out_.land(replaces_nothing);
     }

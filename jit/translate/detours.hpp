@@ -23,8 +23,8 @@ class Detours {
 
   Label landing_for(u64 pc) {
     const Translated* translated = known_.find(pc);
-    if (translated != nullptr && translated->landing != 0) return Label::at(translated->landing);
-    return shared_label(far_calls_, pc);
+    if (translated == nullptr || translated->landing_size == 0) return shared_label(far_calls_, pc);
+    return Label::at(translated->label - translated->landing_size);
   }
 
   Label landing_for_dispatch() { return indirect_calls_.push_back(out_.new_label()); }

@@ -16,7 +16,7 @@ class Entries {
   void emit(Emitter& out, u64 pc) {
     u32& newest = newest_[pc & 0xffff];
     const u32 previous = std::exchange(newest, out.offset());
-    if (previous < image_start_) changed_.push_back(pc & 0xffff);
+    if (previous < image_start_) changed_.push_back({static_cast<u32>(pc & 0xffff), previous});
 
     out.mark(Mark::in_context(bit(rcx)));
     out.entry();
@@ -47,13 +47,18 @@ class Entries {
   }
 
   void add_slots(const Image& image) const {
-    for (const u32 index : changed_) image.add_slot({index, newest_[index]});
+    for (const privbox_slot slot : changed_) image.add_slot({slot.index, newest_[slot.index]});
+  }
+
+  // The image will never be loaded.
+  void abandon_image() {
+    for (const privbox_slot slot : changed_) newest_[slot.index] = slot.entry;
   }
 
  private:
   CodeSource& source_;
   Vector<u32> newest_ = Vector<u32>(0x10000);
-  Vector<u32> changed_;
+  Vector<privbox_slot> changed_;  // as they were before this image
   u32 image_start_ = 0;
 };
 

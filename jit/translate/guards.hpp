@@ -3,10 +3,24 @@
 // state through straight-line code, and never knows more than the verifier does.
 #pragma once
 
-#include "../discover/instruction.hpp"
+#include "../discover/region.hpp"
 #include "emitter.hpp"
 
 namespace privbox::jit {
+
+// Intel promises that btr keeps ZF. AMD's CPUs keep it too, but its manual does not say so.
+inline bool checks_keep_zero_flag() {
+  bool kept = true;
+  for (const u64 pointer : {u64{0}, u64{1}, u64{1} << 63, ~u64{0}}) {
+    for (const int value : {0, 1}) {
+      u64 checked = pointer;
+      bool is_zero = false;
+      asm("test %2, %2; btr $63, %0; bts $63, %0" : "+r"(checked), "=@ccz"(is_zero) : "r"(value));
+      kept &= is_zero == (value == 0);
+    }
+  }
+  return kept;
+}
 
 // A failed check: the instruction at `pc` has to run natively.
 struct FailedCheck {
@@ -19,8 +33,11 @@ struct FailedCheck {
 
 class Guards {
  public:
-  Guards(Emitter& out, i32 context_tls_offset, bool guards_data)
-      : out_(out), tls_offset_(context_tls_offset), guards_data_(guards_data) {}
+  Guards(Emitter& out, const Options& options)
+      : out_(out),
+        tls_offset_(options.context_tls_offset),
+        guards_data_(options.guards_data),
+        kept_by_checks_(options.checks_keep_zero_flag ? kZeroFlag | kZeroFlag << 6 : 0) {}
 
   // At a label, and after a call.
   void forget() {
@@ -36,6 +53,7 @@ class Guards {
   void begin(u64 pc, FlagSet live_flags) {
     pc_ = pc;
     flags_dead_ = live_flags == 0;
+    may_check_ = (live_flags & ~kept_by_checks_) == 0;
     out_.mark(here());
   }
   Mark here() const { return after(pc_); }
@@ -202,7 +220,7 @@ class Guards {
     if (instruction.prefetch) {
       // A bad address is no error here.
       mask_into_scratch(address.base);
-    } else if (flags_dead_) {
+    } else if (may_check_) {
       check(address.base);
       return address;
     } else {
@@ -347,8 +365,10 @@ class Guards {
   Emitter& out_;
   i32 tls_offset_;
   bool guards_data_;
+  FlagSet kept_by_checks_;
   u64 pc_ = 0;
   bool flags_dead_ = false;
+  bool may_check_ = false;
   i32 stack_delta_ = 0;
   bool touched_ = false;
   RegSet safe_ = 0;

@@ -17,14 +17,26 @@ class RegionWriter {
         out_(out),
         entries_(entries),
         profile_(profile),
-        guards_(out, options.context_tls_offset, options.guards_data),
+        guards_(out, options),
         detours_(out, guards_, known, routines),
         control_(region, out, guards_, data_, detours_, options, profile) {}
 
-  void write() && {
-    for (const Run& run : region_.runs) {
-      for (u32 index = run.first; index < run.end; ++index) write(index);
+  // Takes each instruction that it writes off `budget`, and stops at 0. True at the main line's
+  // end.
+  bool write_some(i64& budget) {
+    for (; next_run_ != region_.runs.size(); ++next_run_, written_of_run_ = 0) {
+      const Run& run = region_.runs[next_run_];
+      for (; run.first + written_of_run_ != run.end; ++written_of_run_, --budget) {
+        if (budget <= 0) return false;
+        write(run.first + written_of_run_);
+      }
     }
+    return true;
+  }
+
+  void finish() && {
+    i64 unlimited = INT64_MAX;
+    write_some(unlimited);
     if (open_ != nullptr) close();
     out_.mark({});
     out_.mark_boundary();
@@ -124,6 +136,8 @@ class RegionWriter {
   ControlTranslator control_;
   Vector<u32> cold_entries_ = vector_with_room<u32>(region_.instructions.size() + 1);
   Vector<u32> inline_entries_ = vector_with_room<u32>(region_.instructions.size() + 1);
+  std::size_t next_run_ = 0;
+  u32 written_of_run_ = 0;
   const Instruction* open_ = nullptr;  // the one whose translation runs on into the next
   const Instruction* uncounted_ = nullptr;
   u32 fallen_into_ = 0;  // the last label that code runs on into

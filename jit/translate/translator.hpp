@@ -36,7 +36,7 @@ class Translator {
 
   bool has_entry(u64 pc) const {
     const Translated* translated = known_.find(pc);
-    return translated != nullptr && translated->entry != 0;
+    return translated != nullptr && translated->entry;
   }
 
   bool is_return_site(u64 pc) const {
@@ -44,20 +44,38 @@ class Translator {
     return translated != nullptr && translated->return_site;
   }
 
-  // An image with an entry for `root`, which must lie in the source's code.
+  // An image with an entry for `root`, which must lie in the source's code. Not while
+  // is_writing_optimised().
   std::optional<Image> translate(u64 root) {
-    Region region = Discovery(source_, known_, profile_, options).run(root);
-    return write_region(region, &profile_);
+    begin_draft(Discovery(source_, known_, profile_, options).run(root), &profile_);
+    return finish_draft(false);
   }
 
-  // An image of the profile's hot code, for a thread that is at `pc`. Once it is loaded, call
-  // redirect_loops().
-  std::optional<Image> optimise(u64 pc) {
-    Region region = Arranger(Gatherer(source_, known_, profile_, options).run(pc)).run();
-    for (const Instruction& instruction : region.instructions) {
-      if (instruction.length != 0) optimised_.push_back({instruction.pc, instruction.entry});
+  // Begins an image of the profile's hot code, for a thread that is at `pc`. It has to be abandoned
+  // if any code goes or changes meanwhile.
+  void begin_optimising(u64 pc) { gatherer_.emplace(source_, known_, profile_, options, pc); }
+
+  bool is_optimising() const { return gatherer_ || draft_; }
+  // Then it has its place in the box, and no other image can come before it.
+  bool is_writing_optimised() const { return draft_.has_value(); }
+
+  // Reads or writes about so many instructions. True once finish_optimising() may follow.
+  bool optimise_some(i64 budget) {
+    if (gatherer_) {
+      if (!gatherer_->gather_some(budget)) return false;
+      begin_draft(Arranger(std::move(*gatherer_).finish()).run(), nullptr);
+      gatherer_.reset();
     }
-    return write_region(region, nullptr);
+    return draft_ && draft_->writer.write_some(budget);
+  }
+
+  // Once the image is loaded, call redirect_loops().
+  std::optional<Image> finish_optimising() { return finish_draft(true); }
+
+  void abandon_optimising() {
+    if (draft_) entries_.abandon_image();
+    draft_.reset();
+    gatherer_.reset();
   }
 
   void redirect_loops() {
@@ -67,6 +85,7 @@ class Translator {
 
   // An image that empties the table, after which nothing translated so far is found again.
   Image forget_all() {
+    abandon_optimising();
     known_ = {};
     entries_.clear();
     profile_.notes() = {};
@@ -90,23 +109,25 @@ class Translator {
  private:
   static constexpr u64 kMaxGrowth = 320;  // bytes for an instruction, with its detours and entry
 
-  template <class Write>
-  std::optional<Image> write_image(u64 pieces, u32 labels, Write write) {
-    Image image(end_, kPage + kMaxGrowth * pieces);
-    Emitter out(image.code_buffer(), end_, labels);
-    entries_.begin_image(end_);
-    write(out);
-    if (!image.seal(out)) return std::nullopt;
-    entries_.add_slots(image);
-    end_ += image.header().code_size;
-    return image;
-  }
+  // An image that is being written.
+  struct Draft {
+    Draft(Translator& owner, Region code, u64 pieces, Profile* profile)
+        : region(std::move(code)),
+          image(owner.end_, kPage + kMaxGrowth * pieces),
+          out(image.code_buffer(), owner.end_, 2 * static_cast<u32>(region.instructions.size())),
+          writer(region, out, owner.entries_, owner.known_, owner.routines_, owner.options,
+                 profile) {}
 
-  std::optional<Image> write_region(Region& region, Profile* profile) {
+    Region region;
+    Image image;
+    Emitter out;
+    RegionWriter writer;
+  };
+
+  void begin_draft(Region region, Profile* profile) {
     Liveness(region, known_, options).solve();
     find_ordinary_system_calls(region);
-    const auto count = static_cast<u32>(region.instructions.size());
-    u64 pieces = count + region.new_entries.size();
+    u64 pieces = region.instructions.size() + region.new_entries.size();
     for (const Instruction& instruction : region.instructions) {
       if (instruction.kind == Kind::bit_string)
         pieces += BitStringTranslator::kMostBytes / kMaxGrowth;
@@ -115,27 +136,43 @@ class Translator {
         if (instruction.length != 0) source_.note_branch(instruction.pc, instruction.target);
       }
     }
-    return write_image(pieces, 2 * count, [&](Emitter& out) {
-      RegionWriter(region, out, entries_, known_, routines_, options, profile).write();
-      for (const u64 pc : region.new_entries) {
-        if (has_entry(pc)) continue;
-        entries_.emit(out, pc);
-        out.jump(Label::at(known_[pc].label));
-        known_[pc].entry = 1;
-      }
-      remember(region, out, profile == nullptr);
-    });
+    entries_.begin_image(end_);
+    draft_.emplace(*this, std::move(region), pieces, profile);
+  }
+
+  std::optional<Image> finish_draft(bool is_optimised) {
+    if (!draft_) return std::nullopt;
+    auto& [region, image, out, writer] = *draft_;
+    std::move(writer).finish();
+    for (const u64 pc : region.new_entries) {
+      if (has_entry(pc)) continue;
+      entries_.emit(out, pc);
+      out.jump(Label::at(known_[pc].label));
+      known_[pc].entry = true;
+    }
+    remember(region, out, is_optimised);
+    std::optional<Image> sealed;
+    if (image.seal(out)) {
+      entries_.add_slots(image);
+      end_ += image.header().code_size;
+      sealed.emplace(std::move(image));
+    }
+    draft_.reset();
+    return sealed;
   }
 
   // The other labels of optimised code may lie in an inlined copy, or where r10 is not rsp.
-  void remember(const Region& region, const Emitter& out, bool entries_only) {
+  void remember(const Region& region, const Emitter& out, bool is_optimised) {
     for (u32 index = 0; index < region.instructions.size(); ++index) {
       const Instruction& instruction = region.instructions[index];
+      if (is_optimised && instruction.length != 0) {
+        optimised_.push_back({instruction.pc, instruction.entry});
+      }
       const Label landing = landing_label(index);
-      if (!out.is_target(body_label(index)) || (entries_only && !instruction.entry)) continue;
-      known_[instruction.pc] = {out.offset_of(body_label(index)),
-                                out.is_target(landing) ? out.offset_of(landing) : 0,
-                                instruction.entry, instruction.live_flags,
+      if (!out.is_target(body_label(index)) || (is_optimised && !instruction.entry)) continue;
+      const u32 label = out.offset_of(body_label(index));
+      const u8 landing_size = out.is_target(landing) ? label - out.offset_of(landing) : 0;
+      known_[instruction.pc] = {label, instruction.live_flags, landing_size, instruction.entry,
                                 instruction.return_site || is_return_site(instruction.pc)};
     }
   }
@@ -147,6 +184,8 @@ class Translator {
   Profile profile_;
   Vector<std::pair<u64, bool>> optimised_;
   Entries entries_{source_};
+  std::optional<Gatherer> gatherer_;
+  std::optional<Draft> draft_;
 };
 
 }  // namespace privbox::jit

@@ -8,7 +8,8 @@ function(privbox_test_in_both_modes name target)
 endfunction()
 
 add_executable(library_tests addresses_test.cpp allocation_test.cpp bypass_test.cpp calls_test.cpp
-  costs_test.cpp optimised_test.cpp signals_test.cpp system_test.cpp transparency_test.cpp)
+  costs_test.cpp optimised_test.cpp pace_test.cpp signals_test.cpp system_test.cpp
+  transparency_test.cpp)
 target_link_libraries(library_tests PRIVATE privbox::compiled GTest::gtest_main)
 foreach(answer IN ITEMS 1 2)
   add_library(test_plugin_${answer} MODULE plugin.c)
@@ -26,8 +27,10 @@ privbox_test_in_both_modes(library library_tests)
 add_test(NAME library.optimised COMMAND library_tests)
 set_tests_properties(library.optimised PROPERTIES
   ENVIRONMENT "PRIVBOX_MODE=user;PRIVBOX_WARM_UP=1" TIMEOUT 600)
+add_test(NAME library.paced COMMAND library_tests --gtest_filter=Pace.*:Optimised.*)
+set_tests_properties(library.paced PROPERTIES ENVIRONMENT "PRIVBOX_MODE=user;PRIVBOX_PACE=32")
 
-add_executable(auto_test auto_test.cpp)
+add_executable(auto_test auto_test.cpp pace_test.cpp)
 target_link_libraries(auto_test PRIVATE privbox::compiled GTest::gtest_main)
 add_executable(auto_subject auto_subject.c)
 add_test(NAME library.auto
@@ -40,7 +43,7 @@ target_link_libraries(differential_test PRIVATE privbox::compiled privbox::Zydis
 privbox_test_in_both_modes(library.differential differential_test)
 
 # Only the twin can be stepped through.
-add_executable(marks_test marks_test.cpp)
+add_executable(marks_test marks_test.cpp steps_test.cpp)
 target_link_libraries(marks_test PRIVATE privbox::privbox GTest::gtest_main)
 add_test(NAME library.marks COMMAND marks_test)
 set_tests_properties(library.marks PROPERTIES ENVIRONMENT PRIVBOX_MODE=user)

@@ -2,6 +2,7 @@
 /* A program without Privbox, for `privbox run` to weigh. It says in which ring each part ended. */
 #include <stdio.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -17,7 +18,27 @@ static int ring_after_calls(long most) {
   return ring();
 }
 
+/* Its work is more new code than one turn may translate. */
+static int ring_after_turn(int events) {
+  struct epoll_event event;
+  epoll_wait(events, &event, 1, 0);
+  __asm__ volatile(".rept 3000\nmov (%%rsp), %%rax\njmp 1f\n1:\n.endr" ::: "rax", "cc");
+  return ring();
+}
+
+static void run_loop(void) {
+  const int events = epoll_create1(0);
+  const int first = ring_after_turn(events);
+  int last = first;
+  for (int turn = 0; turn < 100; ++turn) last = ring_after_turn(events);
+  printf("loop %d then %d\n", first, last);
+}
+
 int main(int argc, char** argv) {
+  if (argc == 2 && strcmp(argv[1], "loop") == 0) {
+    run_loop();
+    return 0;
+  }
   if (argc == 2 && strcmp(argv[1], "briefly") == 0) {
     printf("briefly %d\n", ring_after_calls(2000));
     return 0;

@@ -164,6 +164,17 @@ TEST(Costs, APlugInThatComesBackCallsWhatIsThereNow) {
   in_child([&] { EXPECT_LT(privbox::invoke([&] { return growths_in(48, turn); }), 30); });
 }
 
+TEST(Costs, ADlcloseThatUnloadsNothingDropsNothing) {
+  in_child([] {
+    void* library = dlopen(PLUGIN_1, RTLD_NOW);
+    const auto turn = [library](int count) {
+      EXPECT_EQ(call_in(library, "answer"), 1 + count);  // it counts its calls
+      dlclose(dlopen(PLUGIN_1, RTLD_NOW));
+    };
+    EXPECT_LT(privbox::invoke([&] { return growths_in(40, turn); }), 20);
+  });
+}
+
 TEST(Costs, PlugInsThatNeverComeBackDoNotFillTheBox) {
   if (wants_ring_0()) GTEST_SKIP() << "thousands of loads take too long under emulation";
   const auto turn = [](int /*count*/) {

@@ -59,8 +59,11 @@ class Generator {
       made.compared_flags &= ~kSignAuxiliaryOverflow;
     }
     Bytes code = made.bytes;
-    // With the flags dead afterwards, the translator picks its other guard.
-    if (random_() % 2 == 0) code.insert(code.end(), {0x39, 0xc0});
+    // With the flags dead afterwards, or all but ZF, the translator picks its other guard.
+    const std::uint64_t ending = random_() % 3;
+    const bool defines_zero_flag = (undefined & ZYDIS_CPUFLAG_ZF) == 0;
+    if (ending == 1 && defines_zero_flag) code.insert(code.end(), {0x0f, 0x94, 0xc0});  // sete al
+    if (ending != 0) code.insert(code.end(), {0x39, 0xc0});  // cmp eax, eax
     made.state.pc = arena.add(code);
     return made;
   }

@@ -14,6 +14,8 @@ long load(const long* from);
 long load_plus_one(const long* from);
 long skip_next_if(long condition);
 long call_skip_next_if(long condition);
+long count_to_5000();
+extern const char rare_functions[];
 }
 
 asm(R"(
@@ -35,6 +37,19 @@ call_skip_next_if:
   call skip_next_if
   inc %eax
   ret
+count_to_5000:
+  xor %eax, %eax
+  .rept 5000
+  inc %rax
+  .endr
+  ret
+.p2align 3
+rare_functions:
+  .rept 256
+  lea 1(%rdi), %rax
+  ret
+  .p2align 3
+  .endr
 )");
 
 namespace {
@@ -146,6 +161,38 @@ TEST(Optimised, AHandlerCanChangeAnInlinedFunctionsReturnAddress) {
     ASSERT_TRUE(becomes_optimised([] { hidden (&load_plus_one)(&kValue); }));
     EXPECT_EQ(privbox::invoke(hidden(&load_plus_one), zero), 0);
   });
+}
+
+// It takes several steps to optimise, and each of these comes between two of them at some time.
+TEST(Optimised, NewCodeAnUnloadOrAForkCanComeBetweenTheSteps) {
+  static const auto work = [] {
+    for (int call = 0; call < 20000; ++call) apply(twice, 1);
+    for (int call = 0; call < 50; ++call) ASSERT_EQ(count_to_5000(), 5000);
+  };
+  void (*const disturbances[])(long) = {
+      [](long turn) {
+        const void* rare = rare_functions + 8 * turn;
+        EXPECT_EQ(apply(reinterpret_cast<long (*)(long)>(const_cast<void*>(rare)), 4), 5);
+      },
+      [](long /*turn*/) {
+        void* library = dlopen(PLUGIN_1, RTLD_NOW);
+        int ring = 0;
+        EXPECT_EQ(reinterpret_cast<int (*)(int*)>(dlsym(library, "answer"))(&ring), 1);
+        dlclose(library);
+      },
+      [](long /*turn*/) { in_child([] { EXPECT_TRUE(count_to_5000() == 5000 && is_boxed()); }); },
+  };
+  for (const auto disturb : disturbances) {
+    in_child([disturb] {
+      privbox::invoke([disturb] {
+        for (long turn = 0; turn < 40; ++turn) {
+          work();
+          if (turn % 3 == 0) disturb(turn);
+        }
+        EXPECT_TRUE(is_boxed());
+      });
+    });
+  }
 }
 
 [[gnu::noinline]] int ask(int (*answer)(int*)) {

@@ -4,6 +4,7 @@
 
 #include "../../discover/process_code.hpp"
 #include "../../translate/translator.hpp"
+#include "../interface/turns.hpp"
 #include "../state/child_needs.hpp"
 #include "../state/kernel.hpp"
 #include "../state/twin.hpp"
@@ -15,7 +16,9 @@ namespace privbox::jit {
 class Box {
  public:
   Box(Mode mode, const Tuning& tuning, const Box* inherited)
-      : mode_(mode), inherited_(inherited), warm_up_(tuning.warm_up) {
+      : mode_(mode), inherited_(inherited), warm_up_(tuning.warm_up), pace_(tuning.pace) {
+    if (pace_ != 0) translator_.options.limit = kMostInPacedImage;
+    translator_.options.checks_keep_zero_flag = checks_keep_zero_flag();
     translator_.options.guards_data = tuning.guards_data;
     translator_.options.counts_system_calls = tuning.weighs;
     if (inherited != nullptr) code_.inherit(inherited->code_);
@@ -41,6 +44,7 @@ class Box {
   void note_fork() {
     is_attached_ = false;
     ticks_ = 0;
+    translator_.abandon_optimising();
     child_needs_.note_fork();
   }
 
@@ -61,6 +65,7 @@ class Box {
       failure = translate(pc, kLazy);
       bytes_for_children_ += twin_.code_end() - before;
     }
+    PagePool::release();  // or each fork would copy their page tables
     return failure;
   }
 
@@ -85,6 +90,9 @@ class Box {
   // `pc` must lie in code().
   Failure translate(u64 pc, u32 budget) {
     if (translator_.has_entry(pc)) return {};
+    while (translator_.is_writing_optimised()) {
+      if (Failure failure = optimise_a_little()) return failure;
+    }
     code_.revive(pc, [this](Plugin& plugin) { translator_.take_back(plugin); });
     if (translator_.has_entry(pc)) return {};
     translator_.options.budget = budget;
@@ -95,10 +103,20 @@ class Box {
     return failure;
   }
 
-  // For a thread that has come to `pc` and found no entry.
+  // For a thread that has come to `pc` and found no entry. An event loop may find none again, or
+  // have its turn cut short.
   Failure translate_on_demand(u64 pc) {
-    if (!translator_.has_entry(pc)) child_needs_.report(pc);
-    return translate(pc, kLazy);
+    if (translator_.has_entry(pc)) return {};
+    if (pace_ != 0 && turn.is_in_loop) {
+      turn.was_cut_short = turn.translated >= pace_;
+      if (turn.was_cut_short) return {};
+      if (translator_.is_writing_optimised()) return optimise_a_little();
+    }
+    child_needs_.report(pc);
+    const u32 start = twin_.code_end();
+    const Failure failure = translate(pc, kLazy);
+    turn.translated += twin_.code_end() - start;
+    return failure;
   }
 
   Failure forget_translations() {
@@ -115,6 +133,7 @@ class Box {
   }
 
   void forget_object(Range object) {
+    if (!object.empty()) translator_.abandon_optimising();
     if (Plugin* plugin = code_.unload(object.start)) translator_.set_aside(*plugin);
   }
 
@@ -124,6 +143,7 @@ class Box {
   // Each round takes twice the ticks of the one before, which bounds the time and the space.
   // Forgetting all code takes half of the rounds back, so that what replaces it is optimised too.
   Failure note_ticks(u64 pc) {
+    if (translator_.is_optimising()) return optimise_a_little();
     ticks_ += ticks_per_exit();
     if (ticks_ < warm_up_ << rounds_) return {};
     Profile& profile = translator_.profile();
@@ -131,12 +151,8 @@ class Box {
     // An earlier round may have passed over this code, as one that could be unloaded.
     if (!has_news && (!profile.heat_of(pc).is_hot() || profile.find(pc)->optimised)) return {};
     rounds_ = std::min(rounds_ + 1, kMaxRounds);
-    const u32 start = twin_.code_end();
-    const Failure failure = install(translator_.optimise(pc));
-    code_.note_translated(pc, twin_.code_end() - start);
-    if (!failure) translator_.redirect_loops();
-    PagePool::release();
-    return failure;
+    translator_.begin_optimising(optimised_for_ = pc);
+    return optimise_a_little();
   }
 
   Failure keep_flags_across_calls() {
@@ -174,6 +190,27 @@ class Box {
   static constexpr u32 kMostBytesForChildren = 16 << 20;
   static constexpr u64 kMaxTicksPerExit = 50000;
   static constexpr u32 kMaxRounds = 30;
+  static constexpr u32 kMostInPacedImage = 800;  // instructions
+  static constexpr u32 kOptimisedInAStep = 1500;
+  static constexpr u32 kStepAsBytes = 24 << 10;  // of a first translation, which take as long
+
+  // The program runs on between steps, in the code that it has.
+  Failure optimise_a_little() {
+    // The instructions are read twice, and a debugger may have put a breakpoint in one since.
+    const bool is_debugged = debugger::is_attached();
+    if (is_debugged) {
+      translator_.abandon_optimising();
+      translator_.begin_optimising(optimised_for_);
+    }
+    turn.translated += kStepAsBytes;
+    if (!translator_.optimise_some(is_debugged ? INT64_MAX : kOptimisedInAStep)) return {};
+    const u32 start = twin_.code_end();
+    const Failure failure = install(translator_.finish_optimising());
+    code_.note_translated(optimised_for_, twin_.code_end() - start);
+    if (!failure) translator_.redirect_loops();
+    PagePool::release();
+    return failure;
+  }
 
   Failure install(const std::optional<Image>& image) {
     return image ? install(*image) : fail(ENOEXEC, "a function is too large to translate");
@@ -218,6 +255,8 @@ class Box {
   u32 bytes_for_children_ = 0;
   bool is_attached_ = false;
   u64 warm_up_;
+  u64 pace_;
+  u64 optimised_for_ = 0;  // where the thread was that began the round
   u64 ticks_ = 0;
   u32 rounds_ = 0;
   u32 next_thunk_ = Twin::kThunks;

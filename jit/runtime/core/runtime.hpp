@@ -52,7 +52,7 @@ class Runtime {
   // The process whose counts these are: the child of a vfork sees its parent's.
   i64 owner_pid() const { return owner_pid_; }
 
-  bool weighs() const { return tuning_.weighs; }
+  bool sends_threads_out() const { return tuning_.weighs || tuning_.pace != 0; }
 
   // The door through which the calling thread can enter, or 0.
   u64 entrance() {

@@ -72,7 +72,10 @@ class SideExits {
     Failure failure;
     switch (exit) {
       case Exit::foreign: arrange_return(box); return {};
-      case Exit::untranslated: failure = box.translate_on_demand(pc); break;
+      case Exit::untranslated:
+        failure = box.translate_on_demand(pc);
+        if (turn.was_cut_short) return failure;
+        break;
       case Exit::flags: failure = box.keep_flags_across_calls(); break;
       case Exit::relink:
         // Code that loses is never optimised, so it goes on ticking and can be weighed again.

@@ -155,29 +155,31 @@ inline void jump_into_box(__jmp_buf_tag* target, int value) {
   __builtin_unreachable();
 }
 
-// An event loop that mode `auto` has sent out of the box gets another try when it next waits.
+// An event loop that was sent out of the box gets another try when it next waits.
 [[gnu::always_inline]] inline void try_box_again() {
-  if (!in_box() && thread_edges.wants_box() && Runtime::get()->weighs()) enter_box();
+  if (!in_box() && thread_edges.wants_box() && Runtime::get()->sends_threads_out()) enter_box();
 }
 
 // Each takes at most six arguments, all in registers, so one signature passes them on.
-#define PRIVBOX_INTERPOSE_WAIT(name)                                         \
+#define PRIVBOX_INTERPOSE_WAIT(name, begins_turn)                            \
   PRIVBOX_INTERPOSE(int, name, (u64 a, u64 b, u64 c, u64 d, u64 e, u64 f)) { \
     try_box_again();                                                         \
+    if ((begins_turn) && in_box()) turn.begin();                             \
     return next_##name(a, b, c, d, e, f);                                    \
   }
 
-PRIVBOX_INTERPOSE_WAIT(epoll_wait)
-PRIVBOX_INTERPOSE_WAIT(epoll_pwait)
+PRIVBOX_INTERPOSE_WAIT(epoll_wait, true)
+PRIVBOX_INTERPOSE_WAIT(epoll_pwait, true)
 #if __GLIBC_PREREQ(2, 35)
-PRIVBOX_INTERPOSE_WAIT(epoll_pwait2)
+PRIVBOX_INTERPOSE_WAIT(epoll_pwait2, true)
 #endif
-PRIVBOX_INTERPOSE_WAIT(poll)
-PRIVBOX_INTERPOSE_WAIT(ppoll)
-PRIVBOX_INTERPOSE_WAIT(__poll_chk)
-PRIVBOX_INTERPOSE_WAIT(__ppoll_chk)
-PRIVBOX_INTERPOSE_WAIT(select)
-PRIVBOX_INTERPOSE_WAIT(pselect)
+// Much code that is no loop calls these once, for a timeout.
+PRIVBOX_INTERPOSE_WAIT(poll, false)
+PRIVBOX_INTERPOSE_WAIT(ppoll, false)
+PRIVBOX_INTERPOSE_WAIT(__poll_chk, false)
+PRIVBOX_INTERPOSE_WAIT(__ppoll_chk, false)
+PRIVBOX_INTERPOSE_WAIT(select, false)
+PRIVBOX_INTERPOSE_WAIT(pselect, false)
 
 #define PRIVBOX_INTERPOSE_EXIT(name)            \
   PRIVBOX_INTERPOSE(void, name, (int status)) { \

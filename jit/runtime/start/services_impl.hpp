@@ -40,6 +40,7 @@ inline void look_for_unseen_handlers() {
   if (has_shadow_stack()) runtime->give_up(shadow_stack_failure());
   look_for_unseen_handlers();
   ++thread_edges.entries;
+  turn.note_entry(site != 0);
   if (thread_edges.depth == 0) thread_edges.boxed_outside_all = site == 0;
   // The scope opens all the same, so that the thread can enter later.
   const Door stay_out = [] {};

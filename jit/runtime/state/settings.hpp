@@ -23,6 +23,7 @@ inline Mode requested_mode() {
 
 struct Tuning {
   u32 warm_up = 400000;  // ticks before hot code is first optimised
+  u64 pace = 0;          // the bytes that an event loop translates in one turn, or 0 for any number
   bool guards_data = true;
   bool weighs = false;  // what the box saves against what it costs
 };
@@ -31,6 +32,9 @@ inline Tuning requested_tuning() {
   Tuning tuning;
   tuning.weighs = requested_mode() == Mode::automatic && !boxes_everything;
   tuning.warm_up = count_setting("PRIVBOX_WARM_UP", tuning.warm_up);
+  constexpr u32 kAutoPaceKib = 32;
+  const u32 pace_kib = requested_mode() == Mode::automatic ? kAutoPaceKib : 0;
+  tuning.pace = u64{count_setting("PRIVBOX_PACE", pace_kib)} << 10;
   if (const char* value = setting("PRIVBOX_GUARDS")) {
     tuning.guards_data = std::string_view(value) == "full";
     const bool may_reach_ring_0 = requested_mode() != Mode::user && requested_mode() != Mode::off;

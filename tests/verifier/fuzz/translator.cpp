@@ -66,7 +66,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
     if (!translator.has_entry(root)) load(verifier, translator.translate(root));
     invent_profile(translator.profile(), choices + (root - start));
     if (!translator.profile().promote(1)) continue;
-    load(verifier, translator.optimise(root));
+    translator.begin_optimising(root);
+    while (!translator.optimise_some(1 + choices % 32)) continue;
+    load(verifier, translator.finish_optimising());
     translator.redirect_loops();
   }
   return 0;
