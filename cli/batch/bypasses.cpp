@@ -17,6 +17,16 @@ bool is_trusted(std::string_view path) {
          name == "libprivbox-run.so" || name == "libprivbox-batch.so";
 }
 
+constinit ZydisDecoder decoder{};
+constinit bool has_decoder = false;
+
+// It loads Zydis, which a later chroot or filter could forbid.
+[[gnu::constructor]] void make_decoder() {
+  has_decoder =
+      ZYAN_SUCCESS(ZydisDecoderInit(&decoder, ZYDIS_MACHINE_MODE_LONG_64, ZYDIS_STACK_WIDTH_64)) &&
+      ZYAN_SUCCESS(ZydisDecoderEnableMode(&decoder, ZYDIS_DECODER_MODE_MINIMAL, ZYAN_TRUE));
+}
+
 // The two bytes are mostly part of something else, so their function is decoded from its start.
 bool is_system_call(const char* bytes, const char* segment) {
   const char* at = static_cast<char*>(_Unwind_FindEnclosingFunction(const_cast<char*>(bytes + 1)));
@@ -30,9 +40,7 @@ bool is_system_call(const char* bytes, const char* segment) {
     }
     return false;
   }
-  ZydisDecoder decoder;
-  ZydisDecoderInit(&decoder, ZYDIS_MACHINE_MODE_LONG_64, ZYDIS_STACK_WIDTH_64);
-  ZydisDecoderEnableMode(&decoder, ZYDIS_DECODER_MODE_MINIMAL, ZYAN_TRUE);
+  if (!has_decoder) return true;
   ZydisDecodedInstruction found;
   while (at < bytes && ZYAN_SUCCESS(ZydisDecoderDecodeInstruction(&decoder, nullptr, at,
                                                                   bytes + 2 - at, &found))) {
@@ -91,6 +99,9 @@ void conclude(const Search& search) {
 }
 
 void before_load(const Call& call) {
+  // We bind it deeply ourselves, and it does no I/O.
+  const char* path = call.pointer<const char>(0);
+  if (path != nullptr && std::string_view(path).starts_with("libZydis.so.")) return;
   if ((call.arguments[1] & RTLD_DEEPBIND) != 0) end_batching("it loads code with RTLD_DEEPBIND");
   // Nothing more is held before the next turn, which checks the new code.
   deliver_everything();

@@ -3,19 +3,12 @@
 set_source_files_properties(hot_threads.cpp PROPERTIES COMPILE_DEFINITIONS PRIVBOX_COMPILED)
 
 # A preloaded library must bring no other into the program, and export no name that it does not mean
-# to hide: either would displace what a plug-in brings. Debian's Zydis is only a shared library.
-set(zydis ${CMAKE_CURRENT_BINARY_DIR}/zydis)
-add_custom_command(OUTPUT ${zydis}.c
-  COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/gather-zydis ${zydis}
-  DEPENDS gather-zydis
-  COMMENT "Fetching Zydis" VERBATIM)
-set_source_files_properties(${zydis}.c PROPERTIES COMPILE_OPTIONS -w)
-set_source_files_properties(unwinding.cpp PROPERTIES OBJECT_DEPENDS ${zydis}.c)
-add_library(privbox_preloaded STATIC ${zydis}.c unwinding.cpp)
+# to hide: either would displace what a plug-in brings.
+add_library(privbox_preloaded STATIC unwinding.cpp zydis.cpp)
 set_target_properties(privbox_preloaded PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_include_directories(privbox_preloaded SYSTEM
-  PUBLIC ${zydis}/include ${PRIVBOX_Zycore_INCLUDE} PRIVATE ${zydis}/src)
-target_compile_definitions(privbox_preloaded PUBLIC ZYDIS_STATIC_BUILD PRIVATE NDEBUG)
+  PUBLIC ${PRIVBOX_Zydis_INCLUDE} ${PRIVBOX_Zycore_INCLUDE})
+target_compile_definitions(privbox_preloaded PUBLIC ZYDIS_STATIC_BUILD)
 target_link_options(privbox_preloaded INTERFACE -static-libstdc++ -static-libgcc
   -Wl,-z,now,-z,defs,--as-needed,--exclude-libs,ALL
   -Wl,--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map

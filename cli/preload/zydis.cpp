@@ -1,0 +1,90 @@
+// SPDX-License-Identifier: MIT
+// Zydis, loaded apart and only when it is needed. Linked, it would join the program's global
+// scope, and displace the Zydis of another version that a plug-in brings.
+#include <Zydis/Zydis.h>
+#include <dlfcn.h>
+
+#include <array>
+
+#include "../../base/system.hpp"
+
+namespace {
+
+struct Functions {
+  decltype(&ZydisDecoderInit) init;
+  decltype(&ZydisDecoderEnableMode) enable_mode;
+  decltype(&ZydisDecoderDecodeInstruction) decode_instruction;
+  decltype(&ZydisDecoderDecodeOperands) decode_operands;
+  decltype(&ZydisEncoderEncodeInstruction) encode;
+  decltype(&ZydisRegisterEncode) encode_register;
+};
+
+template <class Function>
+void find(void* library, const char* name, Function*& function) {
+  function = reinterpret_cast<Function*>(dlsym(library, name));
+}
+
+Functions load() {
+  std::array<char, 32> name{};
+  privbox::base::Writer(name.data(), name.size())
+      << "libZydis.so." << ZYDIS_VERSION_MAJOR(ZYDIS_VERSION) << '.'
+      << ZYDIS_VERSION_MINOR(ZYDIS_VERSION);
+  Functions found{};
+  void* library = dlopen(name.data(), RTLD_NOW | RTLD_LOCAL | RTLD_DEEPBIND);
+  if (library == nullptr) {
+    privbox::base::complain("cannot load Zydis: ", dlerror(), ".");
+    return found;
+  }
+  find(library, "ZydisDecoderInit", found.init);
+  find(library, "ZydisDecoderEnableMode", found.enable_mode);
+  find(library, "ZydisDecoderDecodeInstruction", found.decode_instruction);
+  find(library, "ZydisDecoderDecodeOperands", found.decode_operands);
+  find(library, "ZydisEncoderEncodeInstruction", found.encode);
+  find(library, "ZydisRegisterEncode", found.encode_register);
+  return found;
+}
+
+// Without it the runtime cannot write its doors, and so does not start.
+const Functions& zydis() {
+  static const Functions functions = load();
+  return functions;
+}
+
+template <class... Parameters>
+ZyanStatus call(ZyanStatus (*function)(Parameters...), auto... arguments) {
+  return function != nullptr ? function(arguments...) : ZYAN_STATUS_FAILED;
+}
+
+}  // namespace
+
+ZyanStatus ZydisDecoderInit(ZydisDecoder* decoder, ZydisMachineMode machine_mode,
+                            ZydisStackWidth stack_width) {
+  return call(zydis().init, decoder, machine_mode, stack_width);
+}
+
+ZyanStatus ZydisDecoderEnableMode(ZydisDecoder* decoder, ZydisDecoderMode mode, ZyanBool enabled) {
+  return call(zydis().enable_mode, decoder, mode, enabled);
+}
+
+ZyanStatus ZydisDecoderDecodeInstruction(const ZydisDecoder* decoder, ZydisDecoderContext* context,
+                                         const void* buffer, ZyanUSize length,
+                                         ZydisDecodedInstruction* instruction) {
+  return call(zydis().decode_instruction, decoder, context, buffer, length, instruction);
+}
+
+ZyanStatus ZydisDecoderDecodeOperands(const ZydisDecoder* decoder,
+                                      const ZydisDecoderContext* context,
+                                      const ZydisDecodedInstruction* instruction,
+                                      ZydisDecodedOperand* operands, ZyanU8 operand_count) {
+  return call(zydis().decode_operands, decoder, context, instruction, operands, operand_count);
+}
+
+ZyanStatus ZydisEncoderEncodeInstruction(const ZydisEncoderRequest* request, void* buffer,
+                                         ZyanUSize* length) {
+  return call(zydis().encode, request, buffer, length);
+}
+
+ZydisRegister ZydisRegisterEncode(ZydisRegisterClass register_class, ZyanU8 id) {
+  const auto encode = zydis().encode_register;
+  return encode != nullptr ? encode(register_class, id) : ZYDIS_REGISTER_NONE;
+}
