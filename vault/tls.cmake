@@ -1,10 +1,15 @@
 # SPDX-License-Identifier: MIT
 # The OpenSSL provider, and the vault in which it keeps keys.
-find_package(OpenSSL 3.0 QUIET COMPONENTS Crypto)
-find_library(PRIVBOX_STATIC_LIBCRYPTO libcrypto.a)
-if(NOT OpenSSL_FOUND OR NOT PRIVBOX_STATIC_LIBCRYPTO OR NOT OPENSSL_VERSION MATCHES "^3\\.0\\.")
-  message(STATUS "No OpenSSL provider: it needs OpenSSL 3.0 with libcrypto.a (Debian 12: libssl-dev)")
+option(PRIVBOX_PROVIDER "Build the OpenSSL provider" ON)
+if(NOT PRIVBOX_PROVIDER)
   return()
+endif()
+find_package(OpenSSL QUIET COMPONENTS Crypto)
+find_library(PRIVBOX_STATIC_LIBCRYPTO libcrypto.a)
+# signer/left_out.c depends on the insides of libcrypto.
+if(NOT PRIVBOX_STATIC_LIBCRYPTO OR NOT OPENSSL_VERSION MATCHES "^3\\.[05]\\.")
+  message(FATAL_ERROR "The provider needs OpenSSL 3.0 or 3.5 with libcrypto.a, and found "
+    "'${OPENSSL_VERSION}'. On Debian: apt-get install libssl-dev. -DPRIVBOX_PROVIDER=OFF does without.")
 endif()
 
 privbox_add_vault(privbox_signer

@@ -60,7 +60,7 @@ TEST_F(Signer, RefusesBadRequests) {
   for (int* field : {&request.handle, &request.padding, &request.digest, &request.mask_digest,
                      &request.salt_size}) {
     const int good = *field;
-    for (const int bad : {INT_MIN, -4, 1000, INT_MAX}) {
+    for (const int bad : {INT_MIN, -5, 1000, INT_MAX}) {
       *field = bad;
       EXPECT_LE(sign(), -SIGNER_BAD_REQUEST) << bad;
     }

@@ -11,11 +11,20 @@
 
 #include "digests.h"
 
-/* libcrypto 3.0 has these in its archive and in no header. */
+/* libcrypto has these in its archive and in no header. */
 int ossl_ed25519_public_from_private(OSSL_LIB_CTX* library, uint8_t* point, const uint8_t* seed,
                                      const char* properties);
+#if OPENSSL_VERSION_PREREQ(3, 2)
+int ossl_ed25519_sign(uint8_t* signature, const uint8_t* message, size_t size, const uint8_t* point,
+                      const uint8_t* seed, uint8_t has_domain, uint8_t is_hashed,
+                      uint8_t has_context, const uint8_t* context, size_t context_size,
+                      OSSL_LIB_CTX* library, const char* properties);
+#define PLAIN_ED25519 0, 0, 0, NULL, 0, NULL, NULL
+#else
 int ossl_ed25519_sign(uint8_t* signature, const uint8_t* message, size_t size, const uint8_t* point,
                       const uint8_t* seed, OSSL_LIB_CTX* library, const char* properties);
+#define PLAIN_ED25519 NULL, NULL
+#endif
 
 static bool rsa_is_consistent(RSA* rsa) {
   static const uint8_t kProbe[SHA_DIGEST_LENGTH] = {1};
@@ -107,7 +116,8 @@ static int sign_rsa(RSA* rsa, const struct signer_request* request, const uint8_
 int key_sign(const struct key* key, const struct signer_request* request, const uint8_t* input,
              size_t size, uint8_t* signature) {
   if (key->type == SIGNER_ED25519) {
-    const bool done = ossl_ed25519_sign(signature, input, size, key->point, key->seed, NULL, NULL);
+    const bool done =
+        ossl_ed25519_sign(signature, input, size, key->point, key->seed, PLAIN_ED25519);
     return done ? ED25519_SIGNATURE_SIZE : -SIGNER_CANNOT_SIGN;
   }
   if (size > SHA512_DIGEST_LENGTH) return -SIGNER_BAD_REQUEST;
