@@ -69,13 +69,15 @@ class PackagesTest(unittest.TestCase):
         self.assertEqual(self.run_packages("flex").returncode, 0)
         self.fake("apt-get", "exit 100")
         self.assertEqual(self.run_packages("flex").returncode, 100)
+        self.fake("cat", "echo VERSION_CODENAME=trixie")
+        self.assertEqual(self.run_packages("flex").returncode, 100)
 
     def test_names_the_packages_that_another_distributions_apt_lacks(self):
         self.fake("cat", "echo VERSION_CODENAME=noble")
         self.fake("apt-get", "exit 100")
         result = self.run_packages("make", "linux-source-6.12")
         self.assertEqual(result.returncode, 0)
-        self.assertRegex(result.stderr, "not Debian 12.*\n  linux-source-6.12\n")
+        self.assertRegex(result.stderr, "not Debian 12 or 13.*\n  linux-source-6.12\n")
 
     def test_finishes_an_interrupted_installation(self):
         self.fake("dpkg", 'echo "dpkg $*" >"$PATH/repaired"')

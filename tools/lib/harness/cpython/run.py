@@ -59,7 +59,8 @@ def ending_of(process: subprocess.Popen[bytes], verdicts: Path, timeout: int) ->
 
 
 def run_module(side: str, module: str, options: argparse.Namespace) -> Verdicts:
-    library = unpacked("libpython3.11-testsuite") / "usr/lib/python3.11"
+    version = f"python3.{sys.version_info.minor}"
+    library = unpacked(f"lib{version}-testsuite") / "usr/lib" / version
     kept, log = RESULTS / f"{module}.{side}", RESULTS / f"{module}.{side}.log"
     if side in options.side:
         kept.unlink(missing_ok=True)
