@@ -3,6 +3,7 @@
 
 import os
 import subprocess
+import sys
 import tempfile
 import unittest
 from pathlib import Path
@@ -82,6 +83,35 @@ class Vm(unittest.TestCase):
                 result = vm("--", "true", env=os.environ | variables)
                 self.assertEqual((result.returncode, len(boots.read_text())), (125, expected))
                 self.assertIn(trouble.encode(), result.stderr)
+
+    def test_kvm_is_used_where_it_starts_and_has_what_the_tests_need(self):
+        usual = "svm smep smap pku ibpb"
+        for flags, options, accelerators, message in [
+            (usual, [], "kvm tcg", b"no such module\n  Emulating instead"),
+            (usual, ["--kvm"], "kvm", b"KVM could not start the guest: no such module"),
+            (usual.replace("pku", ""), [], "tcg", b""),
+            (usual.replace("smap", ""), [], "tcg", b""),
+            (usual.replace("pku", ""), ["--kvm"], "kvm", b""),
+            ("", ["--kvm"], "", b"join the group kvm"),
+        ]:
+            with self.subTest((flags, options)), tempfile.TemporaryDirectory() as directory:
+                qemu, asked = Path(directory, "qemu-system-x86_64"), Path(directory, "asked")
+                qemu.write_text(f'#!/bin/sh\necho "$5" >>"{asked}"; echo no such module')
+                qemu.chmod(0o755)
+                asked.touch()
+                script = f"""import os, sys, vm
+os.access, vm.host_flags = lambda *_: True, lambda: set({flags!r}.split())
+sys.exit(vm.main())"""
+                variables = {"PATH": f"{directory}:{os.environ['PATH']}"}
+                result = subprocess.run(
+                    [sys.executable, "-Bc", script, *options, "--kernel", qemu, "true"],
+                    cwd=REPOSITORY / "tools/lib",
+                    env=os.environ | variables,
+                    capture_output=True,
+                    check=False,
+                )
+                self.assertEqual(asked.read_text().split(), accelerators.split())
+                self.assertIn(message, result.stderr)
 
     def test_a_hang_is_a_failure(self):
         result = vm("--qemu=-S", "--hang-after", "2", "--", "true")

@@ -44,6 +44,13 @@ KERNEL_TROUBLE = re.compile(
 # QEMU 7.2 can keep running a breakpoint that another CPU has patched out of the kernel's text.
 STALE_BREAKPOINT = "Oops: int3: "
 BOOTS = 3
+# The tests and demos count on these. The emulator has them, whatever the host lacks.
+USUAL_FLAGS = {"smep", "smap", "pku", "ibpb"}
+NO_KVM = "KVM is not available. It needs VT-x or AMD-V, and access to /dev/kvm: join the group kvm"
+
+
+class KvmError(ToolError):
+    """KVM did not get as far as the kernel's first message."""
 
 
 class BootAgainError(ToolError):
@@ -74,7 +81,9 @@ def parse_arguments(arguments: list[str]) -> argparse.Namespace:
     which.add_argument("--kernel", type=Path, metavar="FILE", help="boot this bzImage")
     add("--append", action="append", default=[], metavar="TEXT", help="a kernel parameter")
     add("--qemu", action="append", default=[], metavar="ARG", help="as in --qemu=-s")
-    add("--emulate", action="store_true", help="never use KVM")
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--emulate", action="store_true", help="never use KVM")
+    how.add_argument("--kvm", action="store_true", help="never emulate")
     add("--cpu", metavar="PROPERTIES", help="emulate another CPU, as in vendor=GenuineIntel")
     add("--console", type=Path, metavar="FILE", help="keep the kernel's log in this file")
     add(
@@ -90,6 +99,8 @@ def parse_arguments(arguments: list[str]) -> argparse.Namespace:
         del options.command[0]
     if not options.command:
         parser.error("no command given")
+    if options.kvm and (options.icount or options.cpu):
+        parser.error("--icount and --cpu need the emulator; leave out --kvm")
     if options.icount and options.cpus not in (None, 1):
         parser.error("--icount runs one CPU; leave out --cpus")
     options.cpus = options.cpus or (1 if options.icount else 2)
@@ -127,9 +138,19 @@ def cpio_archive(files: dict[str, bytes]) -> bytes:
     return archive
 
 
+def host_flags() -> set[str]:
+    line = re.search(r"^flags\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return set(line[1].split()) if line else set()
+
+
 def has_kvm() -> bool:
-    flags = re.search(r"^flags.*\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return flags is not None and os.access("/dev/kvm", os.R_OK | os.W_OK)
+    return bool(host_flags() & {"vmx", "svm"}) and os.access("/dev/kvm", os.R_OK | os.W_OK)
+
+
+def prefers_kvm(options: argparse.Namespace) -> bool:
+    if options.emulate or options.icount or options.cpu:
+        return False
+    return has_kvm() and host_flags() >= USUAL_FLAGS
 
 
 def host_tsc_argument() -> list[str]:
@@ -153,7 +174,7 @@ def qemu_command(
     if options.icount:
         machine = ["-accel", "tcg", "-cpu", emulated_cpu(options), "-icount", "shift=0"]
         kernel_arguments.append("tsc_early_khz=1000000")
-    elif has_kvm() and not options.emulate and not options.cpu:
+    elif options.kvm:
         machine = ["-accel", "kvm", "-cpu", "host"]
     else:
         machine = ["-accel", "tcg", "-cpu", emulated_cpu(options)]
@@ -262,6 +283,8 @@ def run_guest(options: argparse.Namespace, image: Path) -> int:
         log = console.read().decode(errors="replace").replace("\r", "")
         messages.seek(0)
         qemu_log = messages.read().decode(errors="replace")
+    if options.kvm and not started.is_set() and not log:
+        raise KvmError(f"KVM could not start the guest: {qemu_log.strip() or 'it stayed silent'}")
     if hung.is_set():
         raise ToolError(f"the guest kernel hung: silent for {options.hang_after} s\n{log}")
     if not started.is_set() and STALE_BREAKPOINT in log:
@@ -273,18 +296,29 @@ def run_guest(options: argparse.Namespace, image: Path) -> int:
     return status
 
 
+def boot(options: argparse.Namespace, image: Path) -> int:
+    if not options.kvm and prefers_kvm(options):
+        try:
+            return run_guest(argparse.Namespace(**vars(options) | {"kvm": True}), image)
+        except KvmError as error:
+            print(f"tools/vm: {error}\n  Emulating instead.", file=sys.stderr)
+    for _ in range(0 if options.kvm else BOOTS - 1):
+        with contextlib.suppress(BootAgainError):
+            return run_guest(options, image)
+    return run_guest(options, image)
+
+
 def main() -> int:
     options = parse_arguments(sys.argv[1:])
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
+        if options.kvm and not has_kvm():
+            raise ToolError(NO_KVM)
         if not shutil.which("qemu-system-x86_64"):
             install_packages("qemu-system-x86")
         flavour = "debug" if options.debug else "stock" if options.stock else "guest"
         image = options.kernel or kernel_build.image(flavour)
-        for _ in range(BOOTS - 1):
-            with contextlib.suppress(BootAgainError):
-                return run_guest(options, image)
-        return run_guest(options, image)
+        return boot(options, image)
     except BrokenPipeError:
         os._exit(128 + signal.SIGPIPE)
     except (ToolError, OSError, subprocess.CalledProcessError) as error:
