@@ -12,6 +12,7 @@ import tempfile
 import threading
 from pathlib import Path
 
+import bochs
 import guest
 import selftests
 
@@ -111,6 +112,11 @@ def main():
 
     command = commands.add_parser("machine-check", help=machine_check.__doc__)
     command.set_defaults(run=machine_check)
+
+    command = commands.add_parser("bochs", help=bochs.check.__doc__)
+    command.add_argument("--flavour", choices=["guest", "debug"], default="guest")
+    command.add_argument("--timeout", type=int, default=3600, help="seconds for each CPU model")
+    command.set_defaults(run=bochs.check)
 
     options = parser.parse_args()
     return options.run(options)

@@ -47,6 +47,32 @@ class Predictors(unittest.TestCase):
         self.assertIn("Mitigation: Safe RET", output)
         self.assertRegex(output, "branch predictors +apart")
 
+    def check_boxes_run(self, cpu, parameters, *mitigations):
+        script = """cd /sys/devices/system/cpu/vulnerabilities; cat *
+            "$0/kernel_test" --gtest_filter='Invoke.*:Gate.*:Fault.*:Signal.*'
+            "$0/vault_kernel_test" --gtest_filter='*.DISABLED_AreApart' "$1"
+            PRIVBOX_MODE=kernel "$0/example-hello\""""
+        options = ["--emulate", "--cpus", "1", "--cpu", cpu, "--append", parameters]
+        command = [guest.VM, *options, "--", "sh", "-ec", script, guest.BIN, TESTS[1]]
+        result = subprocess.run(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, check=False
+        )
+        self.assertEqual(result.returncode, 0, result.stdout)
+        for text in (*mitigations, "[  PASSED  ] 1 test.", "from ring 0"):
+            self.assertIn(text, result.stdout)
+
+    def test_boxes_run_under_safe_ret(self):
+        cpu = "vendor=AuthenticAMD,family=25,model=17,hypervisor=off"
+        self.check_boxes_run(cpu, "spec_rstack_overflow=safe-ret", "Mitigation: Safe RET")
+
+    def test_boxes_run_under_call_depth_tracking(self):
+        self.check_boxes_run(
+            f"{INTEL},family=6,model=85,stepping=4",
+            "retbleed=stuff indirect_target_selection=force",
+            "Mitigation: Stuffing",
+            "Mitigation: Aligned branch/return thunks",
+        )
+
     def test_a_cpu_that_needs_neither(self):
         output = run("AreShared", "--cpu", "vendor=CentaurHauls,family=7")
         self.assertTrue(output.startswith("Not affected\nNot affected\n"), output)

@@ -15,6 +15,7 @@
 #include <csetjmp>
 #include <csignal>
 #include <functional>
+#include <numeric>
 #include <thread>
 #include <vector>
 
@@ -436,6 +437,32 @@ TEST(Signals, AHandlerRunsWithTheAlignmentCheckThatItInterrupted) {
               };
               return is_kept() && privbox::invoke([&] { return is_kept() && is_boxed(); }) ? 0 : 1;
             }));
+}
+
+TEST(Signals, TheRegistersOfAvx512SurviveACallAndAHandler) {
+  if (!__builtin_cpu_supports("avx512f")) GTEST_SKIP() << "this CPU has no AVX-512";
+  static volatile bool handled;
+  const Handling handling(SIGUSR1, [](siginfo_t&, greg_t*) {
+    asm volatile("vzeroall; vpxord %zmm31, %zmm31, %zmm31; kxorw %k7, %k7, %k7");
+    handled = true;
+  });
+  std::array<uint16_t, 65> given{};
+  std::iota(given.begin(), given.end(), 1);
+  decltype(given) kept{};
+  const long thread = gettid();
+  EXPECT_TRUE(privbox::invoke([&] {
+    long number = SYS_tkill;
+    asm volatile(R"(
+        vmovdqu64 (%%rbx), %%zmm1; vmovdqu64 64(%%rbx), %%zmm31; kmovw 128(%%rbx), %%k7
+        syscall
+        vmovdqu64 %%zmm1, (%%rdx); vmovdqu64 %%zmm31, 64(%%rdx); kmovw %%k7, 128(%%rdx))"
+                 : "+a"(number)
+                 : "D"(thread), "S"(SIGUSR1), "b"(given.data()), "d"(kept.data())
+                 : "rcx", "r11", "xmm1", "memory");
+    return is_boxed();
+  }));
+  EXPECT_TRUE(handled);
+  EXPECT_EQ(kept, given);
 }
 
 TEST(Signals, ABoxCanBeEnteredUnderTheAlignmentCheck) {

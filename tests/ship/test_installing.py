@@ -89,7 +89,9 @@ class Installing(unittest.TestCase):
     def test_a_library_brings_and_exports_nothing_of_ours(self):
         plugin = self.modules() / "libplugin.so"
         self.assertEqual(output_of(["nm", "-Dj", "--defined-only", plugin]), b"report\n")
-        self.assertEqual(re.findall(rb"NEEDED +(\S+)", output_of(["objdump", "-p", plugin])), [b"libc.so.6"])
+        self.assertEqual(
+            re.findall(rb"NEEDED +(\S+)", output_of(["objdump", "-p", plugin])), [b"libc.so.6"]
+        )
 
     def repository(self):
         """Of the files as they are now, committed or not."""

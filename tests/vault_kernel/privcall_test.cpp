@@ -203,6 +203,26 @@ void expect_scrubbed(uint64_t fault, uint64_t expected_status) {
 VAULT_TEST(Privcall, ScrubsItsRegisters) { expect_scrubbed(0, 0); }
 VAULT_TEST(Privcall, ScrubsItsRegistersAfterAFault) { expect_scrubbed(1, EFAULT); }
 
+// The way in keeps no vector register, so what ring 3 put there stands for what the vault would.
+TEST(Privcall, ScrubsTheRegistersOfAvx512) {
+  if (!__builtin_cpu_supports("avx512f")) GTEST_SKIP() << "this CPU has no AVX-512";
+  test_in_child([] {
+    open_vault();
+    ASSERT_EQ(ask(Call::ring), 2);
+    auto value = static_cast<uint64_t>(Call::ring);
+    std::array<uint64_t, 17> left{1};
+    asm volatile(R"(
+        vpternlogd $255, %%zmm1, %%zmm1, %%zmm1; vmovdqa64 %%zmm1, %%zmm31; kxnorw %%k7, %%k7, %%k7
+        sub $128, %%rsp; lcall *fixture_gate(%%rip); add $128, %%rsp
+        vmovdqu64 %%zmm1, (%%rbx); vmovdqu64 %%zmm31, 64(%%rbx); kmovw %%k7, 128(%%rbx))"
+                 : "+a"(value)
+                 : "b"(left.data())
+                 : "rcx", "rdx", "rsi", "rdi", "r8", "r9", "r10", "r11", "xmm1", "memory");
+    EXPECT_EQ(value, 2);
+    EXPECT_EQ(left, decltype(left){});
+  });
+}
+
 VAULT_TEST(Privcall, Ring3CannotSetItsArithmetic) {
   open_vault();
   const uint16_t x87_control = 0xc7f;
