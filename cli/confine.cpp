@@ -18,6 +18,7 @@ struct Flags {
   std::vector<std::string> writable;
   std::vector<std::string> readable;
   bool network = false;
+  bool quiet = false;
 };
 
 std::string find_launcher() {
@@ -47,8 +48,9 @@ std::vector<char*> pointers_to(std::vector<std::string>& words) {
 }
 
 [[noreturn]] void run_confined(const Flags& flags, const Command& command) {
-  std::vector<std::string> words{find_launcher(),
-                                 flags.network ? confine::kFirstWithNetwork : confine::kFirst};
+  std::vector<std::string> words{find_launcher(), confine::kFirst};
+  if (flags.network) words.back() += confine::kWithNetwork;
+  if (flags.quiet) words.back() += confine::kQuiet;
   for (const std::string& path : flags.writable) words.push_back('w' + real_path("--dir", path));
   for (const std::string& path : flags.readable) words.push_back('r' + real_path("--read", path));
   words.emplace_back(confine::kEndOfRoots);
@@ -79,9 +81,10 @@ void add_confine(CLI::App& app, const Command& words) {
       ->type_name("DIR")
       ->allow_extra_args(false);
   command->add_flag("--network", flags->network, "It may make TCP and UDP sockets");
+  command->add_flag("--quiet", flags->quiet, "Do not say what was denied");
   command->callback([command, flags, &words] {
-    run_confined(*flags,
-                 require_command(*command, words, "confine --dir DIR [--read DIR] [--network]"));
+    run_confined(*flags, require_command(*command, words,
+                                         "confine --dir DIR [--read DIR] [--network] [--quiet]"));
   });
 }
 

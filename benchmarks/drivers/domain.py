@@ -35,6 +35,7 @@ CALLS = {
     "switch": "a call into a domain, and back",
     "nginx": "nginx's worker, for a request",
 }
+JOBS = {"gcc": "gcc compiles and links a small file", "tar": "tar packs 1,000 files"}
 STARTS = {
     "free_start": "running /bin/true",
     "confined_start": "the same with `privbox confine`",
@@ -68,6 +69,10 @@ def measure(rounds: int, seconds: int) -> Sides:
     served = json_output(module_command("domain_nginx", f"--seconds={seconds}", "free", *ways))
     for side, work in served.items():
         sides["none" if side == "free" else side]["nginx"] = work["cpu_ns"]
+    runs = f"--runs={max(rounds // 5, 1)}"
+    done = json_output(module_command("domain_jobs", runs, "free", "bubblewrap", *ways))
+    for side, jobs in done.items():
+        sides.setdefault("none" if side == "free" else side, {}).update(jobs)
     return sides
 
 
@@ -105,6 +110,13 @@ def print_figures(label: str, unit: str, large_unit: str, sides: Sides) -> None:
         return f"{value:,.0f}" + (f" ({value / plain:.3f})" if plain else "")
 
     print_rows(f"{label}: domains, in {unit} (and over no filter)", sides, CALLS, with_ratio)
+
+    def in_large_unit(name: str, value: float) -> str:
+        return f"{value / 1e6:.1f} ({value / sides['none'][name]:.2f})"
+
+    print_rows(
+        f"{label}: confined jobs, in {large_unit} (and over free)", sides, JOBS, in_large_unit
+    )
     print_rows(f"{label}: start-up, in {large_unit}", sides, STARTS, lambda _, x: f"{x / 1e6:.2f}")
 
 

@@ -4,9 +4,11 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <bit>
 #include <string>
 #include <vector>
 
+#include "known_code.hpp"
 #include "program.hpp"
 #include "protocol.hpp"
 
@@ -15,6 +17,7 @@ namespace {
 
 static_assert(kVariableMark == monitor::kVariableMark);
 
+constexpr const char* kNotForUsers = "this is a part of `privbox confine`. Run that instead";
 constexpr u64 kLogSize = Policy::kLogSlots * sizeof(u64);
 
 // Just above the soft limit, if it can be, where the program has no descriptors.
@@ -38,32 +41,60 @@ int make_log() {
   return static_cast<int>(require(log, "keeping the log of denials"));
 }
 
-// Returns the state for the launchers that follow.
-std::string restrict_process(std::span<const char* const> roots, u64 asked, bool network) {
+// What the program inherits from the launchers and the program before it.
+struct Inherited {
+  u64 dispatch;
+  u64 network;
+  u64 quiet;
+  u64 clock_size;
+  u64 unprivileged_since;
+  ScannedFile libc;
+  // The monitor's exec writes these two.
+  u64 log;
+  u64 ignored;
+};
+
+// A state is these numbers in a row.
+using Numbers = std::array<u64, sizeof(Inherited) / sizeof(u64)>;
+
+std::string write_lasting_state(const Inherited& inherited) {
+  const auto numbers = std::bit_cast<Numbers>(inherited);
+  char state[kLongestState];
+  Writer writer(state);
+  for (const u64 number : std::span(numbers).first(offsetof(Inherited, log) / sizeof(u64)))
+    writer << (writer.size() != 0 ? "," : "") << number;
+  return state;
+}
+
+Inherited read_state(std::string_view state) {
+  Numbers numbers{};
+  for (u64& number : numbers) {
+    number = take_number(state, 10);
+    if (number == ~u64{0}) refuse(kUsage, kNotForUsers);
+  }
+  return std::bit_cast<Inherited>(numbers);
+}
+
+Inherited restrict_process(std::span<const char* const> roots, u64 asked, std::string_view flags) {
   Error error;
   const i64 way = check_machine(error) != 0 ? -1 : choose_interception(error);
   const i64 clock_size =
       way < 0 || check_32_bit_calls(error) != 0 ? -1 : measure_clock_pages(error);
   if (clock_size < 0) refuse(kCannotRun, "cannot confine a program: ", error.what());
   for (const char* root : roots.first(asked)) check_root(root);
-  const bool dispatch = way == static_cast<i64>(Interception::dispatch);
-  char state[64];
-  Writer(state) << (dispatch ? "dispatch," : "delegate,") << clock_size << (network ? ",1:" : ",0:")
-                << make_log() << ",0";
+  const Inherited inherited{.dispatch = way == static_cast<i64>(Interception::dispatch),
+                            .network = flags.find(kWithNetwork) != flags.npos,
+                            .quiet = flags.find(kQuiet) != flags.npos,
+                            .clock_size = word(clock_size),
+                            .unprivileged_since = time_if_unprivileged(),
+                            .libc = scan_own_libc(),
+                            .log = word(make_log()),
+                            .ignored = 0};
   restrict_files(roots);
   drop_capabilities();
-  if (dispatch) back_with_seccomp();
-  return state;
+  if (inherited.dispatch != 0) back_with_seccomp();
+  return inherited;
 }
-
-// What the program inherits from the launchers and the program before it.
-struct Inherited {
-  char way[16];
-  u64 clock_size;
-  int network;
-  int log;
-  u64 ignored;
-};
 
 std::array<FileId, 3> find_streams() {
   std::array<FileId, 3> streams{};
@@ -114,10 +145,10 @@ void follow_scripts(const Policy& policy, std::string& path, std::vector<std::st
   system_call(SYS_getrandom, start.random, sizeof start.random, 0);
   rlimit stack{};
   getrlimit(RLIMIT_STACK, &stack);
-  setenv("PRIVBOX_INTERCEPT", inherited.way, 1);
+  setenv("PRIVBOX_INTERCEPT", inherited.dispatch != 0 ? "dispatch" : "delegate", 1);
   const Error error =
       run_confined({.policy = policy,
-                    .log_descriptor = inherited.log,
+                    .log_descriptor = static_cast<int>(inherited.log),
                     .network = inherited.network != 0,
                     .ignored_signals = inherited.ignored,
                     .stack_size = std::clamp<u64>(stack.rlim_cur, u64{8} << 20, u64{1} << 30),
@@ -131,22 +162,16 @@ void follow_scripts(const Policy& policy, std::string& path, std::vector<std::st
 [[noreturn]] void launch(std::span<char*> words, std::span<char*> variables) {
   const auto end_of_roots = std::ranges::find(words, std::string_view(kEndOfRoots));
   if (end_of_roots - words.begin() < 2 || words.end() - end_of_roots < 2) {
-    refuse(kUsage, "this is a part of `privbox confine`. Run that instead");
+    refuse(kUsage, kNotForUsers);
   }
   std::vector<const char*> launcher(words.begin(), end_of_roots + 1);
   std::vector<const char*> roots(words.begin() + 2, end_of_roots);
   const u64 asked = roots.size();
   roots.insert(roots.end(), std::begin(kSystemRoots), std::end(kSystemRoots));
-  std::string state = words[1];
-  if (state == kFirst || state == kFirstWithNetwork) {
-    state = restrict_process(roots, asked, state == kFirstWithNetwork);
-  }
-  Inherited inherited{};
-  if (std::sscanf(state.c_str(), "%15[a-z],%lu,%d:%d,%lu", inherited.way, &inherited.clock_size,
-                  &inherited.network, &inherited.log, &inherited.ignored) != 5) {
-    refuse(kUsage, "this is a part of `privbox confine`. Run that instead");
-  }
-  state.resize(state.find(':'));
+  const std::string_view given = words[1];
+  const Inherited inherited =
+      given.starts_with(kFirst) ? restrict_process(roots, asked, given) : read_state(given);
+  const std::string state = write_lasting_state(inherited);
   launcher[1] = state.c_str();
 
   char real[kMaxPath] = "";
@@ -158,7 +183,9 @@ void follow_scripts(const Policy& policy, std::string& path, std::vector<std::st
                       real,
                       find_streams(),
                       inherited.clock_size,
-                      pointer_to<std::atomic<u64>>(log)};
+                      is_own_libc(inherited.libc.version) ? inherited.libc : ScannedFile{},
+                      inherited.unprivileged_since,
+                      inherited.quiet != 0 ? nullptr : pointer_to<std::atomic<u64>>(log)};
 
   std::string path = end_of_roots[1];
   prctl(PR_SET_NAME, path.c_str() + path.rfind('/') + 1);

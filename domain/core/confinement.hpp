@@ -2,12 +2,41 @@
 // What the monitor keeps for `privbox confine`. In any other process it is empty.
 #pragma once
 
+#include <sys/stat.h>
+
 #include <span>
 
+#include "../../base/objects.hpp"
 #include "mapped_files.hpp"
 #include "thread.hpp"
 
 namespace privbox::monitor {
+
+struct FileVersion {
+  FileId file;
+  u64 changed;  // in nanoseconds
+
+  static FileVersion of(const struct stat& status) {
+    return {{status.st_dev, status.st_ino},
+            word(status.st_ctim.tv_sec) * 1000000000 + word(status.st_ctim.tv_nsec)};
+  }
+
+  bool operator==(const FileVersion&) const = default;
+};
+
+// What the first launcher found in its own glibc, as offsets of pages in the file. Zeros if nothing
+// is known.
+struct ScannedFile {
+  FileVersion version;
+  Range code;
+  Range unsafe;  // the rest of the code has no sequence
+
+  // What is left to scan of `mapped`, which has the file from `offset` on.
+  Range unknown_in(Range mapped, u64 offset) const {
+    if (offset != code.start || mapped.size() != code.size()) return mapped;
+    return {mapped.start + (unsafe.start - offset), mapped.start + (unsafe.end - offset)};
+  }
+};
 
 struct Policy {
   static constexpr u64 kLogSlots = 4096;
@@ -19,7 +48,11 @@ struct Policy {
   const char* program;
   std::array<FileId, 3> streams;  // what the program was started with
   u64 clock_size;
+  ScannedFile libc;
+  // When the first launcher started, in nanoseconds, if it had none of root's powers. Else 0.
+  u64 unprivileged_since;
   // Hashes of what has been logged, shared by every process. To spoil them spoils only the log.
+  // Null with --quiet.
   std::atomic<u64>* logged;
 };
 

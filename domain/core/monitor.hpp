@@ -24,6 +24,7 @@ struct Tables {
   Seat seats[kKeys][kMaxThreads];
   Region regions[Regions::kMost];
   MappedFiles mapped_files;
+  std::atomic<u8> dispatched[1021];  // counts of system calls, by a hash of their address
 };
 
 struct Monitor;

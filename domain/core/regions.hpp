@@ -11,7 +11,8 @@ namespace privbox::monitor {
 
 // Memory that belongs to a key.
 struct Region {
-  enum Kind : u8 { plain, shared, code, fixed };
+  // The last two are memory that its owner asked to both write and run, by what it can do now.
+  enum Kind : u8 { plain, shared, code, fixed, written, running };
 
   u64 start;
   u64 end;
@@ -83,6 +84,15 @@ class Regions {
       kinds |= kind_bit(region->kind);
     }
     return kinds;
+  }
+
+  // The range is the key's, and no longer executable.
+  void record_as_data(int key, u64 start, u64 stop) {
+    for (u64 next = 0; start < stop; start = next) {
+      const Region& region = *from(start);
+      next = std::min(stop, region.end);
+      if (region.kind != Region::shared) record({start, next, key, Region::plain});
+    }
   }
 
   // Memory that its owner can use but neither unmap nor protect, after a guard. Returns it, or 0.

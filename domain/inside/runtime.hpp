@@ -176,7 +176,10 @@ inline i64 look_up(void* packet, void*) {
                                                  : libc.dlsym(RTLD_DEFAULT, lookup.text));
     problem = lookup.result == 0 ? libc.dlerror() : nullptr;
   }
-  Writer(lookup.text) << (problem != nullptr ? problem : "");
+  Writer writer(lookup.text);
+  writer << (problem != nullptr ? problem : "");
+  if (std::string_view(lookup.text, writer.size()).ends_with("map segment from shared object"))
+    writer << ". It may have bytes that could change protection keys. " << kCodeRemedy;
   return 0;
 }
 

@@ -4,6 +4,7 @@
 
 #include <linux/audit.h>
 
+#include "../core/code/shortcuts.hpp"
 #include "answers.hpp"
 #include "delivery.hpp"
 #include "imports.hpp"
@@ -92,6 +93,32 @@ inline void on_system_call(Monitor& monitor, Thread& thread, Frame& frame) {
   }
 }
 
+// The registers become what the SYSCALL instruction would have left.
+inline void on_shortcut(Monitor& monitor, Thread& thread, Frame& frame) {
+  if (frame.domain->is_host()) give_up("the host has run a domain's code");
+  u64* regs = frame.context.regs;
+  ShortcutFrame saved{};
+  if (!copy_in(thread, *frame.domain, &saved, regs[REG_RSP], sizeof saved))
+    return frame.finish(Frame::End::fault, SIGSEGV);
+  regs[REG_RSP] += sizeof saved + kRedZone;
+  regs[REG_RIP] = regs[REG_RCX] = saved.next;
+  regs[REG_EFL] = regs[REG_R11] = saved.flags;
+  regs[REG_RAX] = saved.rax;
+  regs[REG_RDX] = saved.rdx;
+  regs[REG_RDI] = saved.rdi;
+  on_system_call(monitor, thread, frame);
+}
+
+inline void on_dispatched_call(Monitor& monitor, Thread& thread, Frame& frame) {
+  const u64 site = frame.context.regs[REG_RIP] - 2;
+  auto& counts = monitor.tables.dispatched;
+  if (++counts[site % std::size(counts)] == Shortcut::kWorthwhile) {
+    const Locked locked(monitor.lock);
+    Shortcut(monitor.regions, frame.domain->key, site).make(frame.context.regs[REG_RAX]);
+  }
+  on_system_call(monitor, thread, frame);
+}
+
 inline void on_trap(Monitor& monitor, Thread& thread, Frame& frame) {
   const siginfo_t info = thread.trap;
   thread.trap.si_signo = 0;
@@ -99,11 +126,15 @@ inline void on_trap(Monitor& monitor, Thread& thread, Frame& frame) {
   const bool is_call = in_domain && info.si_signo == SIGSYS && info.si_code == kUserDispatch;
   const u32 rights = thread.view->rights;
   set_real_mask(thread, thread.pending != 0 ? ~kTraps : thread.mask & ~kTraps);
-  if (is_call && info.si_arch == AUDIT_ARCH_X86_64) return on_system_call(monitor, thread, frame);
+  if (is_call && info.si_arch == AUDIT_ARCH_X86_64)
+    return on_dispatched_call(monitor, thread, frame);
+  if (in_domain && info.si_signo == SIGSEGV && info.si_code == SEGV_ACCERR &&
+      turn_page(monitor, frame, address_of(info.si_addr), thread.trap_details[0])) {
+    return;
+  }
   if (in_domain && info.si_signo == SIGSEGV && info.si_code == SEGV_PKUERR) {
     // Another thread has made a child, or been given memory, since this one came in.
     if (rights != frame.domain->rights) return;
-    constexpr u64 kWriteFault = 2;
     const bool reads = (thread.trap_details[0] & kWriteFault) == 0;
     if (reads && give_stand_in(monitor.lock, monitor.regions, frame.context.regs[REG_RIP],
                                address_of(info.si_addr)))
@@ -114,6 +145,8 @@ inline void on_trap(Monitor& monitor, Thread& thread, Frame& frame) {
 }
 
 inline void handle(Monitor& monitor, Thread& thread, Frame& frame, Event event) {
+  if (event == Event::gate && frame.context.regs[REG_RDI] == static_cast<u64>(Op::system_call))
+    return on_shortcut(monitor, thread, frame);
   if (event == Event::gate) return on_request(monitor, thread, frame);
   if (event == Event::system_call) return on_system_call(monitor, thread, frame);
   if (frame.end != Frame::End::running) return set_real_mask(thread, ~kTraps);

@@ -7,6 +7,10 @@
 
 namespace privbox::monitor {
 
+// For a file whose code has bytes that could change protection keys.
+inline constexpr char kCodeRemedy[] =
+    "Build it with -z separate-code, with unwind tables and with no data in .text";
+
 inline bool is_runnable(int descriptor, const ElfFile& file) {
   constexpr u64 kMaxHeaders = 64;
   const Elf64_Ehdr& header = file.header();

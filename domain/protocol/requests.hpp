@@ -61,7 +61,8 @@ inline constexpr u64 kMaxPath = 4096;
 inline constexpr int kAnyCall = -1;
 
 enum class Op : u64 {
-  finish,  // the running function has returned, and its result is in the letter's place
+  finish,       // the running function has returned, and its result is in the letter's place
+  system_call,  // in place of the instruction; a ShortcutFrame is on the stack
   create,
   destroy,
   run,

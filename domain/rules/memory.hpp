@@ -5,7 +5,7 @@
 #include <sys/statvfs.h>
 #include <sys/vfs.h>
 
-#include "../core/code/install.hpp"
+#include "code.hpp"
 #include "descriptors.hpp"
 
 namespace privbox::monitor {
@@ -14,10 +14,12 @@ inline bool is_page_range(u64 address, u64 size) {
   return address % kPage == 0 && address < kUserEnd && size < kUserEnd;
 }
 
-// Writable and executable at once is refused, for the host too.
-inline i64 check_protection(u64 protection) {
-  if ((protection & ~u64{kReadWrite | PROT_EXEC}) != 0) return -EINVAL;
-  return (protection & PROT_EXEC) != 0 && (protection & PROT_WRITE) != 0 ? -EACCES : 0;
+inline bool is_protection(u64 protection) {
+  return (protection & ~u64{kReadWrite | PROT_EXEC}) == 0;
+}
+
+inline bool writes_and_runs(u64 protection) {
+  return (protection & PROT_EXEC) != 0 && (protection & PROT_WRITE) != 0;
 }
 
 // What the kernel would check before it maps a file as code.
@@ -40,14 +42,16 @@ inline i64 rule_mmap(Call& call) {
   const bool placed = (flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) != 0;
   const bool shared = (flags & MAP_SHARED) != 0;
   const bool code = (protection & PROT_EXEC) != 0;
-  if (const i64 error = check_protection(protection)) return error;
-  if (code && shared) return -EACCES;
+  if (!is_protection(protection)) return -EINVAL;
+  if (code && shared) return deny_shared_code(call.monitor.confinement);
   if ((flags & ~(kHarmless | kHints | MAP_FIXED)) != 0 || call[1] >= kUserEnd) return -ENOMEM;
   if (placed && !is_page_range(call[0], size)) return -EINVAL;
   if (placed && call[0] < kLowestAddress) return -EPERM;
   if (descriptor < 0 && (flags & MAP_ANONYMOUS) == 0) return -EBADF;
   if (call.monitor.regions.is_stack_room(call[0], size + kPage)) return -EPERM;
+  std::optional<Held> held;
   if (code && descriptor >= 0) {
+    if (anchor.confines) held.emplace(call.monitor.confinement.holds, call.thread, descriptor);
     if (const i64 error = check_code_file(descriptor, call[5])) return error;
   }
 
@@ -61,19 +65,21 @@ inline i64 rule_mmap(Call& call) {
       system_call(SYS_mmap, replaces ? 0 : call[0], size, PROT_NONE, flags, descriptor, call[5]);
   if (mapped < 0) return mapped == -EEXIST && asked_to_replace ? -EPERM : mapped;
   const u64 address = replaces ? call[0] : mapped;
-  i64 result = system_call(SYS_pkey_mprotect, mapped, size, code ? PROT_READ : protection, key);
-  if (result == 0 && code)
-    result = load_code(call.monitor.regions, address, size, key, descriptor, call[5]);
-  if (result == 0 && replaces && !code) {
+  const int at_first = code ? PROT_READ | (protection & PROT_WRITE) : protection;
+  i64 result = system_call(SYS_pkey_mprotect, mapped, size, at_first, key);
+  if (result == 0 && replaces) {
     result = std::min<i64>(
         0, system_call(SYS_mremap, mapped, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, address));
     if (result != 0) call.monitor.regions.lose(key, address, size);
   }
-  if (result != 0 || (replaces && code)) system_call(SYS_munmap, mapped, size);
-  if (result != 0) return result;
-  const Region::Kind kind = shared ? Region::shared : Region::plain;
-  call.monitor.regions.record({address, address + size, key, code ? Region::code : kind});
-  return static_cast<i64>(address);
+  if (result != 0) return system_call(SYS_munmap, mapped, size), result;
+  Region::Kind kind = shared ? Region::shared : Region::plain;
+  if (code) kind = writes_and_runs(protection) ? Region::written : Region::code;
+  call.monitor.regions.record({address, address + size, key, kind});
+  if (kind == Region::code) result = map_code(call, {address, address + size}, descriptor, call[5]);
+  if (result != 0 && !replaces && system_call(SYS_munmap, address, size) == 0)
+    call.monitor.regions.forget(address, address + size);
+  return result != 0 ? result : static_cast<i64>(address);
 }
 
 inline i64 rule_library_mmap(Call& call) {
@@ -106,7 +112,7 @@ inline i64 rule_munmap(Call& call) {
 inline i64 rule_mprotect(Call& call) {
   if (!is_page_range(call[0], call[1])) return -EINVAL;
   if (call.number == SYS_pkey_mprotect && call.integer(3) != -1) return -EINVAL;
-  if (const i64 error = check_protection(call[2])) return error;
+  if (!is_protection(call[2])) return -EINVAL;
   const int key = call.domain().key;
   const u64 size = round_up(call[1], kPage);
   if (size == 0) return 0;
@@ -114,20 +120,21 @@ inline i64 rule_mprotect(Call& call) {
   if (!call.monitor.regions.have_room()) return -ENOMEM;
   const u32 kinds = call.monitor.regions.kinds_owned(key, call[0], call[0] + size);
   if (kinds == 0) return -EPERM;
+  Regions& regions = call.monitor.regions;
+  const Range range{call[0], call[0] + size};
   if ((call[2] & PROT_EXEC) == 0) {
     const i64 result = system_call(SYS_pkey_mprotect, call[0], size, call[2], key);
-    if (result == 0 && kinds == kind_bit(Region::code)) {
-      call.monitor.regions.record({call[0], call[0] + size, key, Region::plain});
-    }
+    if (result == 0) regions.record_as_data(key, range.start, range.end);
     return result;
   }
-  if ((kinds & kind_bit(Region::shared)) != 0) return -EACCES;
-  i64 result = load_code(call.monitor.regions, call[0], size, key, kInPlace, 0);
-  if (result == -ENOMEM && tag(call[0], size, PROT_READ, key)) {
-    result = load_code(call.monitor.regions, call[0], size, key, kInPlace, 0);
-  }
-  if (result == 0) call.monitor.regions.record({call[0], call[0] + size, key, Region::code});
-  return result;
+  if ((kinds & kind_bit(Region::shared)) != 0) return deny_shared_code(call.monitor.confinement);
+  if (writes_and_runs(call[2])) return open_for_writing(regions, range, key) ? 0 : -ENOMEM;
+  Loaded loaded = load_code(regions, range, key, kInPlace);
+  if (loaded.error == -ENOMEM && tag(call[0], size, PROT_READ, key))
+    loaded = load_code(regions, range, key, kInPlace);
+  if (loaded.error == 0) regions.record({range.start, range.end, key, Region::code});
+  if (loaded.refused_at != 0) report_made_code(call.monitor.confinement);
+  return loaded.error;
 }
 
 // Code stays where it is: moved, it would have new neighbours.

@@ -45,15 +45,25 @@ inline i64 hide_pointer_guard(Regions& regions, Error& error) {
 }
 
 // Needs the lock. Code and constants become public. No domain can write any of it.
-inline void publish_constants() {
+inline void publish_constants(Regions& regions) {
   const auto publish = [](u64 start, u64 end, int protection) {
     if (start < end) tag(start, end - start, protection, anchor.keys.constants);
   };
   for_each_object([&](const HostObject& object) {
     object.for_each(PT_LOAD, [&](const Elf64_Phdr& header, u64 start, u64 end) {
       if ((header.p_flags & PF_W) != 0) return;
-      publish(page_of(start), round_up(end, kPage),
-              (header.p_flags & PF_X) != 0 ? PROT_READ | PROT_EXEC : PROT_READ);
+      const int protection = (header.p_flags & PF_X) != 0 ? PROT_READ | PROT_EXEC : PROT_READ;
+      start = page_of(start);
+      end = round_up(end, kPage);
+      // These are the parts that withdraw_data has left unscanned.
+      for (const Region* data = regions.from(start); data != regions.end() && data->start < end;
+           ++data) {
+        if (data->kind != Region::plain) continue;
+        publish(start, data->start, protection);
+        publish(std::max(start, data->start), std::min(end, data->end), PROT_READ);
+        start = data->end;
+      }
+      publish(start, end, protection);
     });
     object.for_each(PT_GNU_RELRO, [&](const auto&, u64 start, u64 end) {
       publish(page_of(start), page_of(end), PROT_READ);

@@ -12,10 +12,19 @@
 
 namespace privbox::monitor {
 
-// Needs the lock. As load_code, and hooks the code's own system calls.
-inline i64 load_host_code(Regions& regions, Range range, int descriptor, u64 offset) {
-  if (const i64 error = load_code(regions, range.start, range.size(), 0, descriptor, offset))
-    return error;
+// Needs the lock. As load_code over readable pages, and hooks the code's own system calls.
+inline i64 load_host_code(Regions& regions, Range pages, int descriptor, u64 offset) {
+  const Range range = find_code_pages(descriptor, offset, pages);
+  offset += range.start - pages.start;
+  const Loaded loaded = load_code(regions, range, 0, descriptor, offset);
+  if (loaded.refused_at != 0 && descriptor >= 0) {
+    char path[kMaxPath];
+    real_path(descriptor, path);
+    say("cannot load ", path, ": its bytes at offset ",
+        Hex{offset + loaded.refused_at - range.start}, " could change protection keys. ",
+        kCodeRemedy, ".");
+  }
+  if (loaded.error != 0) return loaded.error;
   const u64 open = descriptor >= 0 ? hook_own_calls(regions, range, descriptor, offset)
                                    : hook_own_calls(regions, range);
   if (open == 0) return 0;
@@ -28,7 +37,8 @@ inline i64 load_host_code(Regions& regions, Range range, int descriptor, u64 off
 inline i64 host_code(Monitor& monitor, const CallPacket& call) {
   const u64* arguments = call.arguments;
   const u64 size = round_up(arguments[1], kPage);
-  if (const i64 error = check_protection(arguments[2])) return error;
+  if (!is_protection(arguments[2])) return -EINVAL;
+  if (writes_and_runs(arguments[2])) return -EACCES;
   const Locked locked(monitor.lock);
   if (!monitor.regions.have_room()) return -ENOMEM;
   if (call.number != SYS_mmap) {

@@ -3,26 +3,35 @@
 // its own system calls.
 #pragma once
 
+#include "../core/confinement.hpp"
 #include "mappings.hpp"
 #include "own_calls.hpp"
 
 namespace privbox::monitor {
 
 // Needs the lock. Code without such bytes is left in its file.
-inline i64 clean_code(Regions& regions, u64 start, u64 end, const char* name, Error& error) {
-  const u8* code = pointer_to<u8>(start);
-  const u64 size = end - start;
-  for (u64 at = find_unsafe(code, size); at < size; at = find_unsafe(code, size, at + 1)) {
-    if (is_in_gate_code(start + at)) continue;
-    const u64 first = page_of(at - std::min<u64>(at, 1024));
-    const u64 last = std::min(size, round_up(at + 1024, kPage));
-    if (load_code(regions, start + first, last - first, 0, kInPlace, 0) == 0) continue;
-    return fail(
-        error, Cause::unsupported, "code at ", Hex{start + at},
-        " could change protection keys, and may be data or cannot be rewritten. Do not load ",
-        name);
+inline i64 clean_code(Regions& regions, Range code, const char* name, Error& error) {
+  const Loaded cleaned = clean_in_place(regions, code, 0, [](NewCode&) {});
+  if (cleaned.error == 0) return 0;
+  if (cleaned.refused_at == 0) return fail(error, Cause::out_of_memory, "there is no memory left");
+  return fail(error, Cause::unsupported, name, " has bytes that could change protection keys, at ",
+              Hex{cleaned.refused_at}, ". ", kCodeRemedy);
+}
+
+// Needs the lock. The data in an object's executable segment stops being executable, and is
+// recorded so for publish_constants. Returns what is left.
+inline Range withdraw_data(Regions& regions, const Mapping& mapping) {
+  const Range all{mapping.start, mapping.end};
+  if ((HostSegment(all.start + all.size() / 2).flags & PF_X) == 0 || !mapping.name.starts_with('/'))
+    return all;
+  const Descriptor file(system_call(SYS_open, mapping.name.data(), O_RDONLY | O_CLOEXEC));
+  const Range code = find_code_pages(file.get(), mapping.offset, all);
+  for (const Range data : {Range{all.start, code.start}, Range{code.end, all.end}}) {
+    if (data.empty()) continue;
+    if (!regions.have_room() || protect_pages(data.start, data.size(), PROT_READ) != 0) return all;
+    regions.record({data.start, data.end, 0, Region::plain});
   }
-  return 0;
+  return code;
 }
 
 // Needs the lock. Neighbours are scanned as one, for what lies across their seam.
@@ -44,23 +53,25 @@ inline i64 clean_all_code(Regions& regions, MappedFiles& mapped_files, Error& er
     if (mapping.modes[0] != 'r') {
       system_call(SYS_mprotect, mapping.start, mapping.end - mapping.start, PROT_READ | PROT_EXEC);
     }
-    if (const u64 open = hook_own_calls(regions, {mapping.start, mapping.end})) {
+    Range code = withdraw_data(regions, mapping);
+    if (const u64 open = hook_own_calls(regions, code)) {
       return fail(error, Cause::unsupported, "code at ", Hex{open}, kOwnCallRemedy,
                   ", or do not load ", mapping.name.data());
     }
-    const u64 start = mapping.start - (mapping.start == last_end ? kPage : 0);
-    last_end = mapping.end;
-    return clean_code(regions, start, mapping.end, mapping.name.data(), error);
+    if (code.start == std::exchange(last_end, code.end)) code.start -= kPage;
+    return clean_code(regions, code, mapping.name.data(), error);
   });
 }
 
 // Needs the lock. The launcher has no code but that of its objects.
-inline i64 clean_objects(Regions& regions, Error& error) {
+inline i64 clean_objects(Regions& regions, const ScannedFile& libc, Error& error) {
   i64 result = 0;
   for_each_object([&](const HostObject& object) {
     object.for_each(PT_LOAD, [&](const Elf64_Phdr& header, u64 start, u64 end) {
       if (result != 0 || (header.p_flags & PF_X) == 0) return;
-      result = clean_code(regions, page_of(start), round_up(end, kPage), object.name, error);
+      Range code{page_of(start), round_up(end, kPage)};
+      if (object.is_libc()) code = libc.unknown_in(code, page_of(header.p_offset));
+      result = clean_code(regions, code, object.name, error);
     });
   });
   return result;

@@ -13,6 +13,7 @@ struct Mapping {
   u64 start = 0;
   u64 end = 0;
   std::string_view modes;
+  u64 offset = 0;
   FileId file{};
   std::string_view name;  // ends with a NUL
 };
@@ -24,7 +25,7 @@ inline Mapping parse_mapping(std::string_view line) {
   mapping.end = number(16);
   mapping.modes = line.substr(0, 4);
   line.remove_prefix(5);
-  number(16);
+  mapping.offset = number(16);
   const u64 driver = number(16);
   const u64 unit = number(16);
   mapping.file.device = (unit & 0xff) | driver << 8 | (unit >> 8) << 20;

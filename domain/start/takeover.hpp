@@ -32,9 +32,9 @@ inline i64 take_over(Monitor& monitor, Error& error) {
       if (result == 0) result = clean_all_code(monitor.regions, monitor.mapped_files, error);
       if (result == 0) result = hide_pointer_guard(monitor.regions, error);
     } else {
-      result = clean_objects(monitor.regions, error);
+      result = clean_objects(monitor.regions, monitor.confinement.policy.libc, error);
     }
-    if (result == 0) publish_constants();
+    if (result == 0) publish_constants(monitor.regions);
   });
   if (result != 0) return result;
   const i64 clock_size = anchor.confines ? static_cast<i64>(monitor.confinement.policy.clock_size)

@@ -2,7 +2,7 @@
 add_library(domain_plugin MODULE plugin.c)
 target_link_options(domain_plugin PRIVATE -Wl,-z,lazy)
 
-add_executable(domain_tests domain_test.cpp files_test.cpp filter_test.cpp host_test.cpp
+add_executable(domain_tests code_test.cpp domain_test.cpp files_test.cpp filter_test.cpp host_test.cpp
   library_test.cpp own_calls_test.cpp signal_test.cpp)
 target_link_libraries(domain_tests PRIVATE privbox::compiled)
 foreach(place RANGE 3)
@@ -10,6 +10,9 @@ foreach(place RANGE 3)
   target_compile_definitions(domain_among_code_${place} PRIVATE PLACE=${place})
   add_dependencies(domain_tests domain_among_code_${place})
 endforeach()
+
+add_library(domain_beside_code MODULE beside_code.c)
+target_link_options(domain_beside_code PRIVATE -Wl,-z,noseparate-code)
 
 add_library(domain_own_calls MODULE own_calls.c)
 add_library(domain_unhookable MODULE own_calls.c)
@@ -34,7 +37,7 @@ foreach(target IN ITEMS domain_tests bypass_tests)
   target_compile_definitions(${target} PRIVATE PLUGIN="$<TARGET_FILE:domain_plugin>")
   target_compile_options(${target} PRIVATE -O1)
   target_link_libraries(${target} PRIVATE domain_test_main)
-  add_dependencies(${target} domain_plugin)
+  add_dependencies(${target} domain_plugin domain_beside_code)
   add_test(NAME domain.${target} COMMAND ${target})
   set_tests_properties(domain.${target} PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 77)
 endforeach()

@@ -40,6 +40,54 @@ TEST_F(Bypass, WritableAndExecutable) {
   });
 }
 
+// Running a RET at its end makes the page executable.
+long map_and_run_both_ways(long pages, long page_to_run) {
+  const long start =
+      system_call(SYS_mmap, 0, pages * kPageSize, kWritable | PROT_EXEC, kPrivate, -1, 0);
+  const long ret = start + page_to_run * kPageSize + kPageSize / 2;
+  *reinterpret_cast<volatile unsigned char*>(ret) = 0xc3;
+  run(ret, nullptr);
+  return start;
+}
+
+TEST_F(Bypass, CodeWrittenAgainAfterItsScan) {
+  check({Protection::scan}, [] {
+    return runs_own_code([] {
+      const long page = map_and_run_both_ways(1, 0);
+      return put(page), page;
+    });
+  });
+}
+
+TEST_F(Bypass, CodeAcrossTwoPagesThatAreTurned) {
+  for (const long first : {0, 1}) {
+    check({Protection::scan}, [first] {
+      return runs_own_code([first] {
+        const long pages = map_and_run_both_ways(2, first);
+        put(pages + kPageSize - kBeforeSeam);
+        run(pages + first * kPageSize + kPageSize / 2, nullptr);
+        return pages + kPageSize - kBeforeSeam;
+      });
+    });
+  }
+}
+
+// The host's table is public, so the monitor has tagged its pages once more.
+TEST_F(Bypass, DataBesideCode) {
+  static const auto path =
+      std::filesystem::path(PLUGIN).replace_filename("libdomain_beside_code.so");
+  using Table = long();
+  check({Protection::sections}, [] {
+    const long table = reinterpret_cast<Table*>(dlsym(dlopen(path.c_str(), RTLD_NOW), "table"))();
+    return runs_own_code([table] { return table; });
+  });
+  check({Protection::scan}, [] {
+    const domain one = make();
+    one.load(path.c_str()).value();
+    return one.call(run, *(*one.gate<Table>("table"))(), trophy).value_or(false);
+  });
+}
+
 TEST_F(Bypass, NewCode) {
   check({Protection::scan}, [] {
     return runs_own_code([] {

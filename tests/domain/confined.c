@@ -131,6 +131,7 @@ int main(int word_count, char** words) {
   report("mem", open("/proc/self/mem", O_RDONLY));
   report("parent", kill(getppid(), 0));
   report("rwx", (long)mmap(NULL, 1, PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANON, -1, 0));
+  report("shared_code", (long)mmap(NULL, 1, PROT_EXEC, MAP_SHARED | MAP_ANON, -1, 0));
   report("vm_readv", syscall(SYS_process_vm_readv, getpid(), NULL, 0, NULL, 0, 0));
   return 0;
 }

@@ -148,8 +148,12 @@ TEST_F(Libraries, WithThoseBytesInATableAreRefusedAndNeverChanged) {
     const domain one = make();
     void* in_host = dlopen(path.c_str(), RTLD_NOW);
     EXPECT_EQ(in_host != nullptr, place == 0) << place;
-    ASSERT_EQ(static_cast<bool>(one.load(path.c_str())), place == 0) << place;
-    if (place != 0) continue;
+    const auto loaded = one.load(path.c_str());
+    ASSERT_EQ(static_cast<bool>(loaded), place == 0) << place;
+    if (place != 0) {
+      EXPECT_NE(std::strstr(loaded.error().what(), "could change protection keys"), nullptr);
+      continue;
+    }
     EXPECT_EQ(*(*one.gate<int()>("value"))() >> 8, 0x2aef01);
     dlclose(in_host);
   }

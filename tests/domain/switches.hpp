@@ -15,6 +15,7 @@ struct Protection {
     nesting = 256,
     descriptors = 512,
     foreign_abi = 1024,
+    sections = 1 << 20,
   };
 };
 

@@ -4,6 +4,7 @@
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import unittest
 from pathlib import Path
 
 from harness.common import built, environment, guest_command, module_command, unpacked
+from harness.domain_jobs import AS_NOBODY, copy_of_confine
 
 IN_GUEST = "PRIVBOX_INTERCEPT" in os.environ
 GIT = {"GIT_CONFIG_NOSYSTEM": "1", "GIT_AUTHOR_DATE": "1700000000 +0000", "TZ": "UTC"}
@@ -139,8 +141,8 @@ class Confine(WithDomains):
         free, confined = (dict(map(str.split, each.stdout.splitlines())) for each in outputs)
         self.assertEqual(free, dict.fromkeys(free, "ok") | {"spawn": "ENOENT"})
         files = """open thread link symlink chmod times truncate attributes watch connect bind mem
-            rwx stat stat_by_link lstat statx statfs access readlink readlinkat fstat fstatat
-            stat_by_proc entry chdir fchdir"""
+            shared_code stat stat_by_link lstat statx statfs access readlink readlinkat fstat
+            fstatat stat_by_proc entry chdir fchdir"""
         expected = dict.fromkeys(files.split(), "EACCES") | {"parent": "EPERM", "vm_readv": "EPERM"}
         self.assertEqual(confined, free | expected, outputs[1].stderr)
 
@@ -154,6 +156,55 @@ class Confine(WithDomains):
             again = f'"$0" confine {flag} -- sh -c "$1" "$2"'
             result = run(["bash", "-c", again, built("bin/privbox"), script, self.secret])
             self.assertEqual((result.returncode, result.stderr), (0, ""))
+
+    def test_quiet_denies_without_a_word_across_exec(self):
+        result = self.shell('cat "$1"; env cat "$1"', "--quiet")
+        self.assertEqual(result.stderr.count("Permission denied"), 2)
+        self.assertNotIn("privbox:", result.stderr)
+
+    def test_data_in_an_executable_segment_loads_and_a_refusal_names_its_file(self):
+        good, bad = built("lib/libdomain_beside_code.so"), built("lib/libdomain_among_code_1.so")
+        script = f"LD_PRELOAD='{good}' /bin/true; LD_PRELOAD='{bad}' /bin/true"
+        result = self.shell(script, "--read", good, "--read", bad)
+        self.assertNotIn(good.name, result.stderr)
+        self.assertRegex(result.stderr, f"denied running .*{bad.name}.*-z separate-code")
+
+    def test_ctypes_calls_back_and_code_that_cannot_run_is_explained(self):
+        script = """if True:
+            import ctypes, mmap, os
+            callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)
+            print([callback(lambda x: x + n)(40) for n in (1, 2)], flush=True)
+            page = mmap.mmap(-1, 4096, mmap.MAP_PRIVATE, 7)
+            code = ctypes.CFUNCTYPE(None)(ctypes.addressof(ctypes.c_char.from_buffer(page)))
+            for text in "0f01ef c3", "880501000000 c3":
+                page[:8] = bytes.fromhex(text).ljust(8)
+                print(os.wait()[1] & 127 if os.fork() else os._exit(code() or 0))
+            mmap.mmap(-1, 4096, mmap.MAP_SHARED, 7)"""
+        result = run(confine("--", "/usr/bin/python3", "-ISc", script))
+        self.assertEqual(result.stdout, "[41, 42]\n11\n11\n", result.stderr)
+        for cause in "code made at run time", "code that writes to its own page", "making shared":
+            self.assertIn(f"privbox: denied {cause}", result.stderr)
+
+    def files_run_in_place(self, *command):
+        """The names of those that a confined `cat`, started by the command, has mapped as code."""
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(command, cwd=self.inside, env=environment(), **pipes) as cat:
+            os.write(cat.stdin.fileno(), b"x")
+            self.assertEqual(cat.stdout.read(1), b"x")
+            lines = Path(f"/proc/{cat.pid}/maps").read_text().splitlines()
+        return [line.rpartition("/")[2] for line in lines if " r-xp " in line]
+
+    @unittest.skipIf(os.getuid() != 0, "only root can read a confined program's mappings")
+    def test_only_files_that_it_cannot_write_are_run_without_a_copy(self):
+        self.top.chmod(0o755)
+        shutil.copy("/bin/cat", self.inside)
+        user = [*AS_NOBODY, copy_of_confine(self.outside), "confine", "--dir", ".", "--"]
+        self.assertIn("cat", self.files_run_in_place(*user, "env", "cat"))
+        self.assertNotIn("cat", self.files_run_in_place(*user, "./cat"))
+        as_root = self.files_run_in_place(*confine("--", "env", "cat"))
+        self.assertNotIn("cat", as_root)
+        # The monitor's glibc and the program's, each on both sides of a rewritten page.
+        self.assertEqual(as_root.count("libc.so.6"), 4)
 
     def test_read_does_not_allow_writing(self):
         result = self.shell('cat "$1"; rm -f "$1"; chmod 0 "$1"', "--read", self.outside)

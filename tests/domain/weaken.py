@@ -28,8 +28,13 @@ CHANGES = [
     ("core/code/install.hpp", "bool clean() {", "@ if (is_off(Protection::scan)) return true;"),
     (
         "start/host_code.hpp",
-        "const u64 size = end - start;",
+        "Range code, const char* name, Error& error) {",
         "@ if (is_off(Protection::scan)) return 0;",
+    ),
+    (
+        "start/constants.hpp",
+        "if (data->kind != Region::plain",
+        "@ || is_off(Protection::sections)",
     ),
     (
         "rules/memory.hpp",
@@ -67,7 +72,7 @@ CHANGES = [
     # The delegate loses the number of a 32-bit call, so the tests repeat it in rsi.
     (
         "loop/loop.hpp",
-        "if (in_domain && info.si_signo == SIGSEGV",
+        "if (in_domain && info.si_signo == SIGSEGV && info.si_code == SEGV_PKUERR",
         """if (is_call && is_off(Protection::foreign_abi)) {
           u64* regs = frame.context.regs;
           regs[REG_RAX] = regs[REG_RSI];

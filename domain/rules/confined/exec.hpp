@@ -9,6 +9,7 @@ namespace privbox::monitor {
 
 // Before each of the program's variables, so that the launcher's own loader knows none of them.
 inline constexpr char kVariableMark = '=';
+inline constexpr u64 kLongestState = 320;
 
 // Freezes a list of pointers, without its null. Returns how many there are, or -errno.
 inline i64 freeze_list(Call& call, u64 list) {
@@ -35,7 +36,7 @@ inline i64 mark_variables(Call& call, std::span<u64> variables) {
 
 // The launcher's state, and what it cannot learn from the kernel: where the log is, and which of
 // the signals that the monitor handles are ignored.
-inline void write_state(Call& call, char (&state)[128]) {
+inline void write_state(Call& call, char (&state)[kLongestState]) {
   i64 ignored = 0;
   for (int number = 1; number <= SIGSYS; ++number) {
     if (actions_of(&call.thread, call.domain())[number].handler == kIgnore)
@@ -57,7 +58,7 @@ inline i64 exec_launcher(Call& call, const char* path, u64 arguments, u64 variab
   const i64 listed = freeze_list(call, variables);
   if (listed < 0 || call.make_room(8) == nullptr) return listed < 0 ? listed : -E2BIG;
   if (const i64 error = mark_variables(call, {environment, word(listed)})) return error;
-  char state[128];
+  char state[kLongestState];
   write_state(call, state);
   for (u64 index = 0; index <= count; ++index) {
     const char* text = index < count ? policy.launcher[index] : path;

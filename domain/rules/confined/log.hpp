@@ -29,6 +29,7 @@ inline bool is_allowed(Confinement& confinement, const char* path, bool writes) 
 }
 
 inline bool is_first_time(Confinement& confinement, std::string_view what, u64 hash = 0) {
+  if (confinement.policy.logged == nullptr) return false;
   for (const char letter : what) hash = (hash ^ static_cast<u8>(letter)) * 0x100000001b3 + 1;
   for (u64 probe = 0; probe < Policy::kLogSlots; ++probe) {
     u64 seen = 0;
@@ -44,7 +45,7 @@ inline void report_once(Confinement& confinement, const char* denied) {
 }
 
 inline void report_call(Confinement& confinement, const char* name, i64 number) {
-  if (!anchor.confines || !is_first_time(confinement, "call", number)) return;
+  if (!is_first_time(confinement, "call", number)) return;
   if (name != nullptr) return say("denied the system call ", name, ". No flag allows it.");
   say("denied the unknown system call ", number, ". No flag allows it.");
 }
