@@ -83,11 +83,17 @@ struct privbox_create_args {
 	char reason[PRIVBOX_REASON_SIZE];	/* out, on failure */
 };
 
+/*
+ * With image and size 0: load into an empty box the code that the parent's had
+ * at the fork, and no slots. Returns the offset at which the code now ends.
+ */
+#define PRIVBOX_LOAD_INHERITED	1
+
 struct privbox_load_args {
 	__u64 image;
 	__u64 size;
 	__u32 offset;		/* out, on ENOEXEC: from the image's first code byte */
-	__u32 flags;		/* must be 0 */
+	__u32 flags;		/* PRIVBOX_LOAD_* */
 	char reason[PRIVBOX_REASON_SIZE];	/* out, on failure */
 };
 

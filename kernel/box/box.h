@@ -36,6 +36,7 @@
 #include <linux/list.h>
 #include <linux/mm_types.h>
 #include <linux/mutex.h>
+#include <linux/refcount.h>
 #include <linux/sched.h>
 #include <linux/stackleak.h>
 #include <linux/xarray.h>
@@ -46,24 +47,31 @@
 
 #include "verifier/verify.h"
 
-/* One to an mm. Its code only grows, and lives as long as the mm. */
+/*
+ * One to an mm. Its code only grows, and lives as long as the mm. Until it is
+ * open it maps nothing, and only holds what a fork left it.
+ */
 struct privbox {
+	bool is_open;
+	struct privbox_loaded *inherited;	/* the parent's newest image */
 	unsigned long twin;
 	u32 end;			/* of the code; published last by a load */
 	struct xarray labels;		/* from a page of code to its label map */
 	u64 *table;			/* the writable alias */
+	struct privbox_loaded *newest;
 
-	struct mutex load_lock;		/* for all writes to the above */
-	struct list_head images;
+	struct mutex load_lock;		/* for all writes to the four above */
 
 	struct mutex threads_lock;	/* for the two below */
 	struct list_head threads;
 	struct privbox_counts of_dead_threads;
 };
 
-/* An image that has been added to a box. */
+/* An image that has been added to a box. Nothing in it changes but @users. */
 struct privbox_loaded {
-	struct list_head node;
+	refcount_t users;		/* boxes, and the images that follow it */
+	struct privbox_loaded *before;	/* with those before it, what it was verified against */
+	u32 size;
 	void *code;
 	u8 labels[];
 };
@@ -100,8 +108,11 @@ struct privbox_reason {
 
 static inline struct privbox *privbox_of(struct mm_struct *mm)
 {
+	/* Pairs with the release in privbox_prepare(). */
+	struct privbox *box = smp_load_acquire(&mm->context.privbox);
+
 	/* Pairs with the release in create(). */
-	return smp_load_acquire(&mm->context.privbox);
+	return box && smp_load_acquire(&box->is_open) ? box : NULL;
 }
 
 /* The twin moves rsp as no shadow stack would allow. */
@@ -151,9 +162,10 @@ int privbox_check_grant(struct privbox_reason *reason);
 void privbox_keep_grant(void);
 
 /* memory.c */
-struct privbox *privbox_alloc(struct mm_struct *mm, unsigned long twin);
+struct privbox *privbox_prepare(struct mm_struct *mm, unsigned long twin);
 int privbox_map(struct mm_struct *mm, u32 offset, const void *memory, u32 size, pgprot_t prot);
-void privbox_free_image(struct privbox_loaded *loaded);
+struct privbox_loaded *privbox_get_image(struct privbox_loaded *loaded);
+void privbox_put_image(struct privbox_loaded *loaded);
 
 /* load.c */
 int privbox_load(struct privbox *box, struct privbox_load_args *args,

@@ -52,19 +52,19 @@ static int create(const struct privbox_create_args *args, struct privbox_reason 
 		return error;
 
 	guard(mutex)(&mm->context.lock);
-	if (mm->context.privbox)
+	if (privbox_of(mm))
 		return privbox_fail(reason, -EEXIST, "the process already has a box");
 	error = privbox_part_predictors(0, reason);
 	if (error)
 		return error;
-	box = privbox_alloc(mm, args->twin);
+	box = privbox_prepare(mm, args->twin);
 	if (!box)
 		return -ENOMEM;
 	pr_notice_once("privbox: %s[%d] created a box; user code now runs in ring 0\n",
 		       current->comm, task_pid_nr(current));
 	privbox_keep_grant();
 	/* Pairs with privbox_of(). */
-	smp_store_release(&mm->context.privbox, box);
+	smp_store_release(&box->is_open, true);
 	return 0;
 }
 
@@ -74,7 +74,7 @@ static int load(struct privbox_load_args *args, struct privbox_reason *reason)
 
 	if (!box)
 		return privbox_fail(reason, -ENOENT, "the process has no box");
-	if (args->flags)
+	if (args->flags & ~PRIVBOX_LOAD_INHERITED)
 		return privbox_fail(reason, -EINVAL, "unknown flags");
 	return privbox_check_policy(reason) ?: privbox_load(box, args, reason);
 }
@@ -95,15 +95,16 @@ static noinline long prctl_load(struct privbox_load_args __user *user)
 {
 	struct privbox_reason reason = {};
 	struct privbox_load_args args;
-	int error;
+	int result;
 
 	if (copy_from_user(&args, user, offsetof(typeof(args), reason)))
 		return -EFAULT;
 	args.offset = 0;
-	error = load(&args, &reason);
-	if (!error)
-		return 0;
-	return put_user(args.offset, &user->offset) ?: privbox_report(user->reason, &reason, error);
+	result = load(&args, &reason);
+	if (result >= 0)
+		return result;
+	return put_user(args.offset, &user->offset) ?:
+	       privbox_report(user->reason, &reason, result);
 }
 
 static noinline long prctl_counts(struct privbox_counts __user *user)

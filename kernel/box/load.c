@@ -14,7 +14,7 @@
 /* Takes no lock, and any offset. */
 enum privbox_label privbox_label(struct privbox *box, unsigned long offset)
 {
-	/* Pairs with the release in publish(). */
+	/* Pairs with the release in append(). */
 	if (offset < PRIVBOX_CODE || offset >= smp_load_acquire(&box->end))
 		return PRIVBOX_LABEL_NONE;
 	return privbox_label_at(xa_load(&box->labels, offset / PAGE_SIZE), offset % PAGE_SIZE);
@@ -31,41 +31,50 @@ static int interrupted(void *box)
 	return fatal_signal_pending(current);
 }
 
-/* All that can fail once an image is verified. Nothing can reach the code yet. */
-static int install(struct privbox *box, const struct privbox_image *image,
-		   struct privbox_loaded *loaded)
+static int seal(struct privbox_loaded *loaded, const void *code)
 {
-	u32 at;
-
-	loaded->code = __vmalloc(image->code_size, LOAD_GFP);
+	loaded->code = __vmalloc(loaded->size, LOAD_GFP);
 	if (!loaded->code)
 		return -ENOMEM;
-	memcpy(loaded->code, image + 1, image->code_size);
+	memcpy(loaded->code, code, loaded->size);
 	/*
 	 * Seals the direct map's alias too. Its IPI is what serializes the other
 	 * CPUs between our stores and their first fetch of this code.
 	 */
 	set_vm_flush_reset_perms(loaded->code);
-	if (set_memory_ro((unsigned long)loaded->code, image->code_size / PAGE_SIZE))
-		return -ENOMEM;
+	return set_memory_ro((unsigned long)loaded->code, loaded->size / PAGE_SIZE) ? -ENOMEM : 0;
+}
+
+/* Adds all of a sealed image, or none of it. Its @before must be the box's newest. */
+static int append(struct privbox *box, struct privbox_loaded *loaded)
+{
+	u32 at;
 
 	/* Entries that a failed load leaves beyond box->end are never read. */
-	for (at = 0; at < image->code_size; at += PAGE_SIZE) {
+	for (at = 0; at < loaded->size; at += PAGE_SIZE) {
 		if (xa_is_err(xa_store(&box->labels, (box->end + at) / PAGE_SIZE,
 				       loaded->labels + PRIVBOX_LABEL_BYTES(at), LOAD_GFP)))
 			return -ENOMEM;
 	}
-	return privbox_map(current->mm, box->end, loaded->code, image->code_size, PAGE_KERNEL_ROX);
+	if (privbox_map(current->mm, box->end, loaded->code, loaded->size, PAGE_KERNEL_ROX))
+		return -ENOMEM;
+
+	/* For the OOM killer's score. */
+	add_mm_counter(current->mm, MM_ANONPAGES, loaded->size / PAGE_SIZE);
+	/* Pairs with privbox_dup_mm(). The box now holds the one before through this one. */
+	smp_store_release(&box->newest, privbox_get_image(loaded));
+	privbox_put_image(loaded->before);
+	/* The code and its labels come first. Pairs with privbox_label(). */
+	smp_store_release(&box->end, box->end + loaded->size);
+	return 0;
 }
 
 /* Other threads may be dispatching: each slot holds an entry at every moment. */
-static void publish(struct privbox *box, const struct privbox_image *image)
+static void set_slots(struct privbox *box, const struct privbox_image *image)
 {
 	const struct privbox_slot *slots = (const void *)(image + 1) + image->code_size;
 	u32 i;
 
-	/* The code and its labels come first. Pairs with privbox_label(). */
-	smp_store_release(&box->end, box->end + image->code_size);
 	if (image->flags & PRIVBOX_IMAGE_RESET) {
 		for (i = 0; i < PRIVBOX_EMPTY_SLOT; i++)
 			WRITE_ONCE(box->table[i], privbox_base + PRIVBOX_LEAVE);
@@ -86,30 +95,25 @@ static int verify_and_add(struct privbox *box, const struct privbox_image *image
 	};
 	struct privbox_verdict verdict;
 	struct privbox_loaded *loaded;
-	int error;
+	int error = 0;
 
 	loaded = kvzalloc(struct_size(loaded, labels, PRIVBOX_LABEL_BYTES(image->code_size)),
 			  LOAD_GFP);
 	if (!loaded)
 		return -ENOMEM;
+	refcount_set(&loaded->users, 1);
+	loaded->before = privbox_get_image(box->newest);
+	loaded->size = image->code_size;
 
 	verdict = privbox_verify(image, args->size, &host, loaded->labels);
 	if (verdict.outcome != PRIVBOX_ACCEPTED)
 		error = privbox_refuse(verdict, &args->offset, reason);
-	else
-		error = image->code_size ? install(box, image, loaded) : 0;
-	if (error) {
-		privbox_free_image(loaded);
-		return error;
-	}
-	if (image->code_size)
-		list_add(&loaded->node, &box->images);
-	else
-		privbox_free_image(loaded);
-	/* For the OOM killer's score. */
-	add_mm_counter(current->mm, MM_ANONPAGES, image->code_size / PAGE_SIZE);
-	publish(box, image);
-	return 0;
+	else if (loaded->size)
+		error = seal(loaded, image + 1) ?: append(box, loaded);
+	if (!error)
+		set_slots(box, image);
+	privbox_put_image(loaded);
+	return error;
 }
 
 static int copy_and_add(struct privbox *box, struct privbox_load_args *args,
@@ -137,14 +141,47 @@ static int copy_and_add(struct privbox *box, struct privbox_load_args *args,
 	return error;
 }
 
+/*
+ * A verdict depends only on an image and on those before it. So to append them
+ * all in their order to an empty box is to load each again.
+ */
+static int add_inherited(struct privbox *box, const struct privbox_load_args *args,
+			 struct privbox_reason *reason)
+{
+	struct privbox_loaded *loaded, **images;
+	u32 count = 0, i = 0;
+	int error = 0;
+
+	if (args->image || args->size)
+		return privbox_fail(reason, -EINVAL, "a load of inherited code takes no image");
+	if (box->newest)
+		return privbox_fail(reason, -EEXIST, "the box has code already");
+	for (loaded = box->inherited; loaded; loaded = loaded->before)
+		count++;
+	images = kvmalloc_array(count, sizeof(*images), LOAD_GFP);
+	if (!images)
+		return -ENOMEM;
+	for (loaded = box->inherited; loaded; loaded = loaded->before)
+		images[i++] = loaded;
+	while (i && !error) {
+		error = append(box, images[--i]);
+		cond_resched();
+	}
+	kvfree(images);
+	return error ?: box->end;
+}
+
 int privbox_load(struct privbox *box, struct privbox_load_args *args,
 		 struct privbox_reason *reason)
 {
-	int error;
+	int result;
 
 	if (mutex_lock_killable(&box->load_lock))
 		return -EINTR;
-	error = copy_and_add(box, args, reason);
+	if (args->flags & PRIVBOX_LOAD_INHERITED)
+		result = add_inherited(box, args, reason);
+	else
+		result = copy_and_add(box, args, reason);
 	mutex_unlock(&box->load_lock);
-	return error;
+	return result;
 }

@@ -324,12 +324,180 @@ BOX_TEST(Load, RefusesMalformedImages) {
   for (const uint64_t size : {0UL, 23UL, good.size() - 1, good.size() + (1UL << 32), -1UL}) {
     EXPECT_TRUE(refused(load(address(good.data()), size), EINVAL)) << size;
   }
-  EXPECT_TRUE(refused(load(address(good.data()), good.size(), 1), EINVAL, "flags"));
+  EXPECT_TRUE(refused(load(address(good.data()), good.size(), 2), EINVAL, "flags"));
   EXPECT_TRUE(refused(load(8, good.size()), EFAULT));
   EXPECT_TRUE(refused(load(0xffffffff81000000, good.size()), EFAULT));
   EXPECT_EQ(control(ARCH_PRIVBOX_LOAD, 8), -EFAULT);
   EXPECT_EQ(counts().code_bytes, 0);
   EXPECT_EQ(box.try_load(good).error, 0);
+}
+
+// Returns where the code ends, or -errno.
+long load_inherited() { return -load(0, 0, PRIVBOX_LOAD_INHERITED).error; }
+
+// The child has its parent's twin, and so `box` serves it too.
+void inherit(const Box& box) {
+  EXPECT_EQ(load_inherited(), -ENOENT);
+  ASSERT_EQ(create(box.twin()).error, 0);
+  ASSERT_EQ(load_inherited(), box.end());
+}
+
+Writer giving(int value) {
+  return [value](Code& c) { c.mov(ebx, value); };
+}
+
+void expect_in_ring_0(uint32_t entry, int value) {
+  const Exit exit = Box::run(entry);
+  EXPECT_EQ(exit.rbx, value);
+  EXPECT_EQ(exit.r15, ring0_cs);
+}
+
+BOX_TEST(Inheritance, GivesTheCodeAndItsLabelsButNoSlot) {
+  Box box;
+  const uint32_t first = box.add(giving(1));
+  const uint32_t dispatching = box.add([&](Code& c) {
+    c.slot(5, first);
+    c.mov(r11d, 5);
+    c.dispatch();
+  });
+  expect_in_ring_0(dispatching, 1);
+  const auto child = [&] {
+    inherit(box);
+    EXPECT_EQ(load_inherited(), -EEXIST);
+    expect_in_ring_0(first, 1);
+    EXPECT_EQ(Box::run(dispatching).r15, 0);
+    EXPECT_EQ(Box::run(first + 4).error, -EINVAL);
+    expect_in_ring_0(box.add([&](Code& c) { c.jump_to(first); }), 1);
+    EXPECT_TRUE(refused(box.try_add([&](Code& c) { c.jump_to(first + 5); }), ENOEXEC));
+  };
+  EXPECT_EQ(in_child(child), 0);
+}
+
+BOX_TEST(Inheritance, EndsAtTheFork) {
+  auto* stage = shared<std::atomic<int>>();
+  Box box;
+  box.add(nothing);
+  const pid_t child = spawn([&] {
+    wait_until([&] { return *stage == 1; });
+    inherit(box);
+    expect_in_ring_0(box.add(giving(2)), 2);
+  });
+  const uint32_t own = box.add(giving(1));
+  *stage = 1;
+  EXPECT_EQ(finish(child), 0);
+  expect_in_ring_0(own, 1);
+}
+
+BOX_TEST(Inheritance, OutlastsItsMakerAndAGenerationWithNoBox) {
+  auto* can_be_orphaned = shared<std::atomic<bool>>();
+  auto* ancestors_gone = shared<std::atomic<bool>>();
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+  const auto maker = [&] {
+    Box box;
+    const uint32_t entry = box.add(giving(7));
+    const auto heir = [&] {
+      prctl(PR_SET_PDEATHSIG, 0);
+      *can_be_orphaned = true;
+      wait_until([&] { return ancestors_gone->load(); });
+      inherit(box);
+      expect_in_ring_0(entry, 7);
+    };
+    const auto between = [&] {
+      spawn(heir);
+      wait_until([&] { return can_be_orphaned->load(); });
+    };
+    EXPECT_EQ(in_child(between), 0);
+  };
+  EXPECT_EQ(in_child(maker), 0);
+  // This would take the pages, had they been freed.
+  Box other;
+  for (int image = 0; image < 16; ++image) other.add(giving(8));
+  *ancestors_gone = true;
+  int status = -1;
+  EXPECT_GT(wait(&status), 0);
+  EXPECT_EQ(status, 0);
+}
+
+BOX_TEST(Inheritance, PassesOnAChildsOwnCodeAndNothingElse) {
+  Box box;
+  const uint32_t first = box.add(giving(1));
+  const auto that_adds = [&] {
+    inherit(box);
+    const uint32_t second = box.add(giving(2));
+    const auto heir = [&] {
+      inherit(box);
+      expect_in_ring_0(first, 1);
+      expect_in_ring_0(second, 2);
+    };
+    EXPECT_EQ(in_child(heir), 0);
+  };
+  EXPECT_EQ(in_child(that_adds), 0);
+  const auto that_starts_afresh = [&] {
+    ASSERT_EQ(create(some_twin).error, 0);
+    const auto heir = [] {
+      ASSERT_EQ(create(some_twin).error, 0);
+      EXPECT_EQ(load_inherited(), PRIVBOX_CODE);
+    };
+    EXPECT_EQ(in_child(heir), 0);
+  };
+  EXPECT_EQ(in_child(that_starts_afresh), 0);
+}
+
+BOX_TEST(Inheritance, SharesThePagesAndFreesThemWithTheLastHeir) {
+  constexpr long size = 4 << 20;
+  const auto in_use = [] {
+    const std::string text = read_file("/proc/meminfo");
+    return std::stol(text.substr(text.find("VmallocUsed:") + 12)) << 10;
+  };
+  const long at_first = in_use();
+  const auto maker = [&] {
+    const Bytes image = image_of_size(PRIVBOX_CODE, size);
+    ASSERT_EQ(create(some_twin).error, 0);
+    ASSERT_EQ(load(address(image.data()), image.size()).error, 0);
+    const long with_one = in_use();
+    EXPECT_GT(with_one - at_first, size);
+    const auto heir = [&] {
+      ASSERT_EQ(create(some_twin).error, 0);
+      EXPECT_EQ(load_inherited(), PRIVBOX_CODE + size);
+      EXPECT_LT(in_use() - with_one, size / 4);
+    };
+    EXPECT_EQ(in_child(heir), 0);
+    EXPECT_EQ(in_child([] {}), 0);
+  };
+  EXPECT_EQ(in_child(maker), 0);
+  wait_until([&] { return in_use() - at_first < size / 4; });
+}
+
+BOX_TEST(Inheritance, EndsAtExec) {
+  Box().add(nothing);
+  const auto child = [] {
+    execl("/proc/self/exe", "test", "--gtest_filter=*.IsEmptyAtFirst", "--gtest_brief=1", nullptr);
+    FAIL();
+  };
+  EXPECT_EQ(in_child(child), 0);
+}
+
+BOX_TEST(Inheritance, IsEmptyAtFirst) {
+  const Box box;
+  EXPECT_EQ(load_inherited(), PRIVBOX_CODE);
+}
+
+BOX_TEST(Inheritance, IsALoadLikeAnyOther) {
+  Box box;
+  box.add(nothing);
+  const auto child = [&] {
+    ASSERT_EQ(create(box.twin()).error, 0);
+    EXPECT_TRUE(refused(load(8, 0, PRIVBOX_LOAD_INHERITED), EINVAL, "no image"));
+    {
+      const Sysctl off("privbox_enabled", "0");
+      EXPECT_EQ(load_inherited(), -EPERM);
+    }
+    // Code of its own lies where the parent's would.
+    const Bytes image = make_image(PRIVBOX_CODE, {0x0f, 0x0b});
+    ASSERT_EQ(load(address(image.data()), image.size()).error, 0);
+    EXPECT_EQ(load_inherited(), -EEXIST);
+  };
+  EXPECT_EQ(in_child(child), 0);
 }
 
 BOX_TEST(Load, RejectsUnsafeCode) {

@@ -13,8 +13,10 @@
 #include <atomic>
 #include <chrono>
 #include <csignal>
+#include <fstream>
 #include <thread>
 
+#include "../../kernel/abi/privbox.h"
 #include "support.hpp"
 
 bool boxed_in_another_file() {
@@ -167,6 +169,41 @@ TEST(Processes, AForkWhileAnotherThreadUsesTheRuntime) {
     EXPECT_EQ(0, status_of([] { return privbox::invoke([] { return is_boxed() ? 0 : 1; }); }));
   }
   done = true;
+}
+
+// Of the kernel's memory that holds the code of boxes, among other things.
+long vmalloc_bytes() {
+  std::ifstream figures("/proc/meminfo");
+  for (std::string name; figures >> name && name != "VmallocUsed:";) continue;
+  long kib = 0;
+  figures >> kib;
+  return kib << 10;
+}
+
+// The kernel's count of the code in this process's box.
+long code_bytes_in_ring_0() {
+  privbox_counts counts{};
+  syscall(SYS_arch_prctl, ARCH_PRIVBOX_COUNTS, &counts);
+  return static_cast<long>(counts.code_bytes);
+}
+
+TEST(Processes, AChildSharesItsParentsCodeInRing0) {
+  if (!wants_ring_0()) GTEST_SKIP() << "only mode kernel has code in ring 0";
+  static bool (*volatile const through_a_slot)() = [] { return is_boxed(); };
+  const auto work = [] { return privbox::invoke([] { return through_a_slot(); }); };
+  ASSERT_TRUE(work());
+  const long code = code_bytes_in_ring_0();
+  const auto shares = [&](const auto& then) {
+    const long before = vmalloc_bytes();
+    return status_of([&] {
+      if (!work() || code_bytes_in_ring_0() < code) return 1;
+      // It has a table of its own, and the little that it has translated.
+      const long own = PRIVBOX_PRIVATE + 2 * (code_bytes_in_ring_0() - code);
+      if (vmalloc_bytes() - before > own + code / 2) return 2;
+      return side_exits_of(work) > 1 ? 3 : then();
+    });
+  };
+  EXPECT_EQ(shares([&] { return shares([] { return 0; }) == 0 ? 0 : 4; }), 0);
 }
 
 TEST(Processes, VforkSpawnAndExec) {

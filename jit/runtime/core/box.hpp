@@ -36,8 +36,12 @@ class Box {
     if (mode_ != Mode::kernel || is_attached_) return {};
     if (Failure failure = kernel::create(twin_.base())) return failure;
     is_attached_ = true;
-    return twin_.for_each_image(
-        [](const Image& image) { return kernel::load(&image.header(), image.size()); });
+    u32 inherited_end = PRIVBOX_CODE;
+    if (std::exchange(was_attached_, true)) {
+      if (Failure failure = kernel::inherit(inherited_end)) return failure;
+    }
+    if (Failure failure = twin_.for_each_image(load, inherited_end)) return failure;
+    return inherited_end != PRIVBOX_CODE ? load(twin_.table_image()) : Failure{};
   }
 
   // In the child. Its parent's ticks would have each child optimise the same code.
@@ -212,6 +216,8 @@ class Box {
     return failure;
   }
 
+  static Failure load(const Image& image) { return kernel::load(&image.header(), image.size()); }
+
   Failure install(const std::optional<Image>& image) {
     return image ? install(*image) : fail(ENOEXEC, "a function is too large to translate");
   }
@@ -224,7 +230,7 @@ class Box {
     if (Failure failure = twin_.write_code(image)) return failure;
     Failure failure;
     if (is_attached_) {
-      failure = kernel::load(&image.header(), image.size());
+      failure = load(image);
     } else if (mode_ == Mode::user && translator_.options.guards_data) {
       failure = twin_.verify(image);
     }
@@ -254,6 +260,7 @@ class Box {
   ChildNeeds child_needs_;
   u32 bytes_for_children_ = 0;
   bool is_attached_ = false;
+  bool was_attached_ = false;  // in an ancestor, so the kernel holds the start of this code
   u64 warm_up_;
   u64 pace_;
   u64 optimised_for_ = 0;  // where the thread was that began the round

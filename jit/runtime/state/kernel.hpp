@@ -33,6 +33,17 @@ inline Failure load(const void* image, u64 size) {
               arguments.reason, " (", error_text(result), ")");
 }
 
+// Fills an empty box with the code that the parent's had, and sets `end` to where that ends.
+inline Failure inherit(u32& end) {
+  privbox_load_args arguments{0, 0, 0, PRIVBOX_LOAD_INHERITED, {}};
+  const i64 result = call(kArchLoad, &arguments);
+  if (result > 0) end = result;
+  // A kernel that does not know the flag has loaded nothing.
+  if (result >= 0 || result == -EINVAL) return {};
+  return fail(result, "the kernel refused the parent's code: ", arguments.reason, " (",
+              error_text(result), ")");
+}
+
 inline u64 gate_calls() {
   privbox_counts counts{};
   call(kArchCounts, &counts);

@@ -85,11 +85,25 @@ class Twin {
     }
   }
 
-  // Visits each image in load order, until one fails.
+  // An image with no code, and every slot that is set.
+  Image table_image() const {
+    Image image(code_end_, 0);
+    for (u32 index = 0; index < PRIVBOX_SLOTS; ++index) {
+      const auto entry = static_cast<u32>(table()[index] - base_);
+      if (entry != PRIVBOX_LEAVE) image.add_slot({index, entry});
+    }
+    return image;
+  }
+
+  // Visits each image from offset `first` on in load order, until one fails.
   template <class Visit>
-  Failure for_each_image(Visit visit) const {
+  Failure for_each_image(Visit visit, u32 first = PRIVBOX_CODE) const {
     const privbox_slot* slot = slots_.items().data();
     for (const privbox_image& header : headers_.items()) {
+      if (header.start < first) {
+        slot += header.slot_count;
+        continue;
+      }
       const Image image(header.start, header.code_size, header.flags);
       image.header().code_size = header.code_size;
       std::copy_n(pointer_to<const u8>(base_ + header.start), header.code_size,

@@ -14,6 +14,7 @@ int proc_tgid_privbox(struct seq_file *m, struct pid_namespace *ns,
 		      struct pid *pid, struct task_struct *task);
 int proc_tid_privbox(struct seq_file *m, struct pid_namespace *ns,
 		     struct pid *pid, struct task_struct *task);
+void privbox_dup_mm(struct mm_struct *mm, struct mm_struct *parent);
 bool privbox_denies_ptrace(struct task_struct *task, unsigned int mode);
 bool privbox_denies_traceme(void);
 void privbox_after_ptrace_stop(int exit_code, unsigned long message);
@@ -26,6 +27,7 @@ static inline void privbox_seccomp_ip(struct task_struct *task, u64 *ip)
 		privbox_show_gate(ip);
 }
 #else
+#define privbox_dup_mm(mm, parent) do { } while (0)
 #define privbox_denies_ptrace(task, mode) false
 #define privbox_denies_traceme() false
 #define privbox_after_ptrace_stop(exit_code, message) do { } while (0)
