@@ -18,8 +18,9 @@ struct Host {
   bool safe_ret = false;     // the kernel makes each of its returns mispredict
   bool thunks = false;       // it has those or retpolines, so a box's predictors are kept apart
   bool legacy_ibrs = false;  // no indirect branch in ring 0 is predicted
-  bool filtered =
-      false;  // this thread has a seccomp filter, so each of its gate calls is a full one
+  bool filtered = false;     // this thread has a seccomp filter
+  bool audited = false;      // audit's hooks run at each of its calls
+  bool full_calls = false;   // a tracer or a filter makes its reads or writes full calls
 
   constexpr i64 ns_of(i64 cycles) const { return cycles * 1000 / mhz; }
   constexpr i64 cycles_of(i64 ns) const { return ns * mhz / 1000; }
@@ -66,19 +67,32 @@ inline bool kernel_uses_thunks() {
          kernel_says("indirect_target_selection", names_thunks) || kernel_uses_safe_ret();
 }
 
+// The start of a file in /proc, or nothing if it cannot be read.
+class ProcFile {
+ public:
+  explicit ProcFile(const char* path) {
+    const i64 fd = system_call(SYS_openat, AT_FDCWD, address_of(path), O_RDONLY | O_CLOEXEC);
+    if (fd < 0) return;
+    size_ = std::max<i64>(system_call(SYS_read, fd, address_of(text_.data()), text_.size()), 0);
+    system_call(SYS_close, fd);
+  }
+
+  bool has(std::string_view part) const {
+    return std::string_view(text_.data(), size_).find(part) != std::string_view::npos;
+  }
+
+ private:
+  std::array<char, 4096> text_{};
+  u64 size_ = 0;
+};
+
 enum class Filter : u8 { none, present, unknown };
 
 // From /proc: any filter that let the program load allows that, but it may forbid prctl.
 inline Filter seccomp_filter() {
-  const i64 fd = system_call(SYS_openat, AT_FDCWD, address_of("/proc/thread-self/status"),
-                             O_RDONLY | O_CLOEXEC);
-  if (fd < 0) return Filter::unknown;
-  std::array<char, 4096> text;
-  const i64 size = system_call(SYS_read, fd, address_of(text.data()), text.size());
-  system_call(SYS_close, fd);
-  const std::string_view status(text.data(), std::max<i64>(size, 0));
-  if (status.find("\nSeccomp:") == std::string_view::npos) return Filter::unknown;
-  return status.find("\nSeccomp:\t0") != std::string_view::npos ? Filter::none : Filter::present;
+  const ProcFile status("/proc/thread-self/status");
+  if (!status.has("\nSeccomp:")) return Filter::unknown;
+  return status.has("\nSeccomp:\t0") ? Filter::none : Filter::present;
 }
 
 // Not glibc's, which a program can replace.
@@ -115,6 +129,10 @@ struct HostProbe {
     host.thunks = kernel_uses_thunks();
     host.legacy_ibrs = kernel_says("spectre_v2", names_legacy_ibrs);
     host.filtered = seccomp_filter() == Filter::present;
+    // A stock kernel does not tell, and its filter is taken to allow reads and writes, as most do.
+    const ProcFile gate("/proc/thread-self/privbox");
+    host.audited = gate.has("\naudited: 1");
+    host.full_calls = gate.has("\nquick_io: 0");
     return host;
   }
 

@@ -8,8 +8,11 @@
 
 namespace privbox::base {
 
-// Emulated: a getppid through the gate, from translated code.
-inline constexpr i64 kGateInstructions = 181;
+// Emulated: a getppid through the gate, from translated code, as `tools/bench` counts it.
+inline constexpr i64 kGateInstructions = 179;
+// Emulated: what a quick call adds for a look in seccomp's cache, and for audit's hooks.
+inline constexpr i64 kFilterCacheInstructions = 37;
+inline constexpr i64 kAuditInstructions = 120;
 // Assumed, for what a count prices at one cycle and a CPU does not: pushfq 5, popfq 40, two cli
 // and a sti 10 each, clac 30, cld 5, and the indirect call into the kernel 30.
 inline constexpr i64 kGateSlowCycles = 140;
@@ -17,8 +20,10 @@ inline constexpr i64 kGateSlowCycles = 140;
 // where it has 0.63 to 0.68 of a plain call's instructions (emulated).
 inline constexpr i64 kMostGatePercent = 66;
 // Emulated: what a full call has more than a quick one, and its share of a plain call's.
-inline constexpr i64 kFullCallInstructions = 115;
+inline constexpr i64 kFullCallInstructions = 148;
 inline constexpr i64 kMostFullGatePercent = 122;
+// Emulated: seccomp's own work in a full call, without the filter's program.
+inline constexpr i64 kSeccompInstructions = 161;
 // Assumed: a server has 20 indirect branches for each system call, and a miss takes 20 cycles.
 inline constexpr i64 kLegacyIbrsCycles = 400;
 // Of a null call under safe RET. A gated getppid takes eight return thunks and a retpoline, at 6 to
@@ -53,6 +58,14 @@ constexpr i64 barriers_ns(const Host& host) {
   return host.thunks ? host.ns_of(kBarrierCycles) / kCallsPerBarrier : 0;
 }
 
+// What those who watch a thread add to each of its gate calls.
+constexpr i64 watchers_instructions(const Host& host) {
+  const i64 quick =
+      (host.filtered ? kFilterCacheInstructions : 0) + (host.audited ? kAuditInstructions : 0);
+  if (!host.full_calls) return quick;
+  return quick + kFullCallInstructions + (host.filtered ? kSeccompInstructions : 0);
+}
+
 // In integers, since the runtime must not raise the program's floating-point flags.
 struct Prices {
   i64 null_call_ns = 0;
@@ -60,10 +73,9 @@ struct Prices {
   i64 mhz = 1;
 
   static constexpr Prices on(const Host& host, i64 gate_instructions = kGateInstructions) {
-    const i64 percent = host.filtered ? kMostFullGatePercent : kMostGatePercent;
+    const i64 percent = host.full_calls ? kMostFullGatePercent : kMostGatePercent;
     const i64 most_ns = (host.null_call_ns - thunks_ns(host)) * percent / 100;
-    const i64 cycles =
-        gate_instructions + kGateSlowCycles + (host.filtered ? kFullCallInstructions : 0);
+    const i64 cycles = gate_instructions + kGateSlowCycles + watchers_instructions(host);
     const i64 path_ns = std::min(host.ns_of(cycles), most_ns);
     const i64 misses_ns = host.legacy_ibrs ? host.ns_of(kLegacyIbrsCycles) : 0;
     return {host.null_call_ns, path_ns + thunks_ns(host) + barriers_ns(host) + misses_ns, host.mhz};

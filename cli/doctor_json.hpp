@@ -63,6 +63,8 @@ inline JsonObject prices_json(const Findings& found) {
       .flag("safe_ret", found.host.safe_ret)
       .flag("legacy_ibrs", found.host.legacy_ibrs)
       .flag("filtered", found.host.filtered)
+      .flag("audited", found.host.audited)
+      .flag("full_calls", found.host.full_calls)
       .flag("predictors_apart", found.host.thunks)
       .number("projected_gate_ns", base::Prices::on(found.host).gate_ns);
 }

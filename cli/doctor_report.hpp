@@ -53,8 +53,12 @@ class DoctorReport {
          host.thunks ? "apart: the kernel relies on thunks, so a box gets IBPB and STIBP"
                      : "shared: the kernel uses no thunks, and a box has what protects the kernel");
     if (host.legacy_ibrs) line("legacy IBRS", "on: a box's indirect branches are not predicted");
-    if (host.filtered)
-      line("seccomp", "a filter is set, so each call through the gate is a full one");
+    if (host.full_calls) {
+      line("gate calls", "full: a tracer or a filter's rule sees each read or write");
+    } else if (host.filtered) {
+      line("gate calls", "quick, if the seccomp filter allows them whatever their arguments");
+    }
+    if (host.audited) line("audit", "on: a quick call runs its hooks too");
     line("system call",
          std::to_string(host.null_call_ns) + " ns for getppid, " + found.timing_label());
     line("through the gate", std::to_string(base::Prices::on(host).gate_ns) + " ns, projected");

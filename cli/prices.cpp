@@ -45,7 +45,8 @@ Projection projection_of(const Numbers& n) {
 bool answer(std::string_view question, const Numbers& n) {
   if (question == "host" && n.empty()) {
     Host host = kThoroughProbe.measure();
-    host.filtered = host.legacy_ibrs = false;  // the benchmarks project a quick call alone
+    // The benchmarks project a quick call alone.
+    host.filtered = host.audited = host.full_calls = host.legacy_ibrs = false;
     std::printf("{\"null_call_ns\":%ld,\"gate_ns\":%ld,\"slow_null_call_ns\":%ld}\n",
                 host.null_call_ns, Prices::on(host).gate_ns, kSlowNullCallNs);
   } else if (question == "gate" && n.size() == 3 && n[1] >= 1) {

@@ -3,6 +3,7 @@
 // in the mode that PRIVBOX_MODE names. Under `tools/vm --icount` a nanosecond is an instruction.
 #include <benchmark/benchmark.h>
 
+#include <future>
 #include <privbox.hpp>
 
 #include "../support/counters.hpp"
@@ -68,6 +69,15 @@ void bench_getppid(benchmark::State& state, Side side) {
   }
 }
 
+// In a thread of its own, since a filter is for life.
+void bench_filtered_getppid(benchmark::State& state, Side side) {
+  const auto under_filter = [&] {
+    forbid_reboot();
+    bench_getppid(state, side);
+  };
+  std::async(std::launch::async, under_filter).get();
+}
+
 // For mode auto, which is to send this out of the box.
 void bench_rare_calls(benchmark::State& state, Side side) {
   const auto run = side == Side::boxed ? privbox::boxed<rare_calls> : rare_calls;
@@ -123,6 +133,7 @@ int main(int argc, char** argv) {
     bench::add("getppid", side, bench::bench_getppid);
     bench::add("read_write", side, bench::bench_read_write)->Arg(4)->Arg(64)->Arg(1024);
     if (side == Side::io_uring) continue;
+    bench::add("filtered_getppid", side, bench::bench_filtered_getppid);
     bench::add("sqlite", side, bench::bench_sqlite);
     bench::add("rare_calls", side, bench::bench_rare_calls);
   }

@@ -1,5 +1,9 @@
 // SPDX-License-Identifier: MIT
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 
 #include <stdexcept>
 
@@ -18,6 +22,16 @@ void rare_calls(int count) {
     unsigned hash = getppid();
     for (unsigned char& byte : bytes) byte = hash = hash * 31 + bytes[hash % bytes.size()];
   }
+}
+
+void forbid_reboot() {
+  std::array<sock_filter, 4> filter{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                                     BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_reboot, 0, 1),
+                                     BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EPERM),
+                                     BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)}};
+  const sock_fprog program{filter.size(), filter.data()};
+  check(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), "prctl");
+  check(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), "seccomp");
 }
 
 void null_calls(int count) {

@@ -25,6 +25,9 @@ void known_loop(int count);
 // An operation hashes 64 KiB, and makes one system call.
 void rare_calls(int count);
 
+// Gives this thread a seccomp filter that looks at a call's number alone, as a systemd unit's does.
+void forbid_reboot();
+
 void null_calls(int count);
 void null_requests(Ring& ring, int count);
 

@@ -38,7 +38,7 @@ class Plan:
         counting = vm_options is not None and "--icount" in vm_options
         effort = 1 if counting else 2 if self.quick else 40
         names = [name for name in self.workloads if name in IN_PROCESS]
-        pattern = f"^({'|'.join(['known_loop', 'getppid', *names])})/"
+        pattern = f"^({'|'.join(['known_loop', 'getppid', 'filtered_getppid', *names])})/"
         say(f"    {label}: {', '.join(names) or 'getppid'}")
         command = calls_command(mode, pattern, effort, 0.005 if counting else 0.02)
         report = runs.run(command, vm_options, self.output / f"{label}-calls.json")
@@ -63,7 +63,7 @@ def project(measured: Results, emulated: Results, ghz: float) -> dict[str, Any]:
     crossings = {"this CPU": machine.crossing_ns, "1,000 ns": projection.slow_crossing_ns()}
     speedups: dict[str, dict[str, dict[str, float]]] = {}
     for workload, times in measured.items():
-        if workload == "known_loop":
+        if workload in ("known_loop", "filtered_getppid"):
             continue
         counts = emulated[re.sub(r"compute_us:\d+", "compute_us:1", workload)]
         compute = re.search(r"compute_us:(\d+)", workload)

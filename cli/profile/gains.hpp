@@ -37,8 +37,12 @@ inline void print_prices(std::ostream& out, const base::Host& host) {
       << base::Prices::on(host).gate_ns << " ns through the gate (projected).\n"
       << "The sandbox is taken to add " << base::kSandboxPercent
       << "% to user time, as it does to a server's (measured).\n";
-  if (host.filtered)
-    out << "A seccomp filter is set, so the gate's figure is that of a full call.\n";
+  if (host.full_calls) {
+    out << "The gate's figure is a full call's: a tracer or a filter sees each read or write.\n";
+  } else if (host.filtered) {
+    out << "The gate's figure is for a call that the filter allows whatever its arguments.\n";
+  }
+  if (host.audited) out << "The gate's figure includes audit's hooks, and none of its rules.\n";
   if (host.legacy_ibrs)
     out << "The gate's figure includes the branches that IBRS leaves unpredicted.\n";
   if (host.safe_ret) {

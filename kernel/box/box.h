@@ -47,6 +47,11 @@
 
 #include "verifier/verify.h"
 
+struct privbox_tally {
+	struct privbox_counts counts;	/* the ABI's */
+	u64 full_calls;
+};
+
 /*
  * One to an mm. Its code only grows, and lives as long as the mm. Until it is
  * open it maps nothing, and only holds what a fork left it.
@@ -64,7 +69,7 @@ struct privbox {
 
 	struct mutex threads_lock;	/* for the two below */
 	struct list_head threads;
-	struct privbox_counts of_dead_threads;
+	struct privbox_tally of_dead_threads;
 };
 
 /* An image that has been added to a box. Nothing in it changes but @users. */
@@ -86,6 +91,7 @@ struct privbox_thread {
 	unsigned long twin_sp;
 	unsigned long twin;
 	u64 gate_calls;
+	u64 full_calls;			/* those of them that went to do_syscall_64() */
 
 	bool in_gate;			/* in a full call */
 	bool inside;			/* has not been in ring 3 since the box */
@@ -178,14 +184,15 @@ void privbox_part_thread(void);
 
 /* thread.c */
 struct privbox_thread *privbox_new_thread(struct privbox *box);
-struct privbox_counts privbox_count(struct privbox *box, struct task_struct *only);
+struct privbox_tally privbox_count(struct privbox *box, struct task_struct *only);
 
 /* run.c, for control.c and the assembly */
 long privbox_invoke(unsigned long entry);
 struct pt_regs *privbox_sync_regs(struct pt_regs *frame);
 struct pt_regs *privbox_resume(const struct pt_regs *regs, struct privbox_thread *thread);
 
-/* gate.c, for the assembly */
+/* gate.c, for proc.c and the assembly */
+bool privbox_has_quick_io(struct task_struct *task);
 DECLARE_PER_CPU(int, privbox_call_progress);
 long privbox_quick_call(struct pt_regs *regs);
 bool privbox_full_call(struct pt_regs *regs, struct privbox_gate_frame *frame);

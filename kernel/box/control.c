@@ -114,7 +114,7 @@ static noinline long prctl_counts(struct privbox_counts __user *user)
 
 	if (!box)
 		return -ENOENT;
-	counts = privbox_count(box, NULL);
+	counts = privbox_count(box, NULL).counts;
 	return copy_to_user(user, &counts, sizeof(counts)) ? -EFAULT : 0;
 }
 

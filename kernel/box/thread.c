@@ -22,11 +22,12 @@ struct privbox_thread *privbox_new_thread(struct privbox *box)
 	return thread;
 }
 
-static void add_counts(struct privbox_counts *sum, const struct privbox_thread *thread)
+static void add_counts(struct privbox_tally *sum, const struct privbox_thread *thread)
 {
-	sum->gate_calls += READ_ONCE(thread->gate_calls);
-	sum->invokes += READ_ONCE(thread->invokes);
-	sum->side_exits += READ_ONCE(thread->side_exits);
+	sum->counts.gate_calls += READ_ONCE(thread->gate_calls);
+	sum->counts.invokes += READ_ONCE(thread->invokes);
+	sum->counts.side_exits += READ_ONCE(thread->side_exits);
+	sum->full_calls += READ_ONCE(thread->full_calls);
 }
 
 /* At exit and at exec, on the thread itself, before it lets go of its mm. */
@@ -47,9 +48,9 @@ void privbox_exit_thread(struct task_struct *task)
 }
 
 /* The counts of one task, or with NULL of all that ever used the box. */
-struct privbox_counts privbox_count(struct privbox *box, struct task_struct *only)
+struct privbox_tally privbox_count(struct privbox *box, struct task_struct *only)
 {
-	struct privbox_counts sum = {};
+	struct privbox_tally sum = {};
 	struct privbox_thread *thread;
 
 	guard(mutex)(&box->threads_lock);
@@ -59,6 +60,6 @@ struct privbox_counts privbox_count(struct privbox *box, struct task_struct *onl
 		if (!only || thread->task == only)
 			add_counts(&sum, thread);
 	}
-	sum.code_bytes = READ_ONCE(box->end) - PRIVBOX_CODE;
+	sum.counts.code_bytes = READ_ONCE(box->end) - PRIVBOX_CODE;
 	return sum;
 }

@@ -18,13 +18,13 @@ constexpr Host kWithPti{.null_call_ns = 1000, .mhz = 2600};
 constexpr Host kWithSafeRet{.null_call_ns = 680, .mhz = 2600, .safe_ret = true};
 
 TEST(Prices, TheGateDoesNotPayForACrossing) {
-  EXPECT_EQ(Prices::on(kRecent).gate_ns, 123);
-  EXPECT_EQ(Prices::on(kWithPti).gate_ns, 123);
-  EXPECT_EQ(Prices::on(kWithPti).saving_ns(), 877);
+  EXPECT_EQ(Prices::on(kRecent).gate_ns, 122);
+  EXPECT_EQ(Prices::on(kWithPti).gate_ns, 122);
+  EXPECT_EQ(Prices::on(kWithPti).saving_ns(), 878);
 }
 
 TEST(Prices, TheGateStillPaysTheReturnThunks) {
-  EXPECT_EQ(Prices::on(kWithSafeRet).gate_ns, 123 + 170);
+  EXPECT_EQ(Prices::on(kWithSafeRet).gate_ns, 122 + 170);
 }
 
 TEST(Prices, AFastCpuSavesAPartOfItsNullCall) {
@@ -86,13 +86,22 @@ TEST(Prices, TheGatePaysForPredictorsThatAreKeptApart) {
   EXPECT_EQ(Prices::on(host).gate_ns, Prices::on(kRecent).gate_ns + 37);
 }
 
-TEST(Prices, UnderAFilterOnlyADearCrossingIsWorthSaving) {
+TEST(Prices, AQuickCallPaysLittleForAFilterAndMoreForAudit) {
+  Host host = kWithPti;
+  host.filtered = true;
+  EXPECT_EQ(Prices::on(host).gate_ns, 136);
+  host.audited = true;
+  EXPECT_EQ(Prices::on(host).gate_ns, 183);
+  EXPECT_GT(Prices::on({.null_call_ns = 100, .mhz = 2600, .filtered = true}).saving_ns(), 0);
+}
+
+TEST(Prices, WithFullCallsOnlyADearCrossingIsWorthSaving) {
   const auto saving_ns = [](Host host) {
-    host.filtered = true;
+    host.filtered = host.full_calls = true;
     return Prices::on(host).saving_ns();
   };
-  EXPECT_EQ(saving_ns({.null_call_ns = 100, .mhz = 2600}), 0);
-  EXPECT_EQ(saving_ns(kWithPti), Prices::on(kWithPti).saving_ns() - 44);
+  EXPECT_EQ(saving_ns(kRecent), 0);
+  EXPECT_EQ(saving_ns(kWithPti), 745);
 }
 
 TEST(Prices, LegacyIbrsCostsABoxItsPredictions) {
@@ -125,7 +134,7 @@ TEST(Host, IsMeasuredWithoutTouchingTheProgramsState) {
   const i64 gap_ns = Prices::on(host).break_even_gap_ns();
   EXPECT_EQ(std::fetestexcept(FE_ALL_EXCEPT), 0);
   EXPECT_EQ(errno, EDOM);
-  EXPECT_TRUE(gap_ns > 0 || host.filtered || host.legacy_ibrs);
+  EXPECT_TRUE(gap_ns > 0 || host.full_calls || host.legacy_ibrs);
   EXPECT_EQ(host.safe_ret, names_safe_ret(state));
 }
 

@@ -22,6 +22,7 @@ class BenchTest(unittest.TestCase):
         results = json.loads((self.output / "results.json").read_text())
         emulated = results["emulated"]
         self.assertAlmostEqual(emulated["getppid"]["boxed"]["gate_calls"], 1, 2)
+        self.assertAlmostEqual(emulated["filtered_getppid"]["boxed"]["gate_calls"], 1, 2)
         self.assertAlmostEqual(emulated["read_write/bytes:4"]["boxed"]["gate_calls"], 2, 2)
         self.assertLess(emulated["getppid"]["boxed"]["side_exits"], 0.01)
         self.assertIn("sqlite", results["projected"]["speedups"])

@@ -112,9 +112,9 @@ void become_nobody() {
   ASSERT_EQ(setuid(65534), 0);
 }
 
-void install_filter(std::vector<sock_filter> filter) {
+void install_filter(std::vector<sock_filter> filter, uint32_t flags) {
   const sock_fprog program{static_cast<uint16_t>(filter.size()), filter.data()};
-  ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
+  ASSERT_EQ(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &program), 0);
 }
 
 Sysctl::~Sysctl() { std::ofstream(path_) << before_; }

@@ -52,7 +52,7 @@ void wait_until(const std::function<bool()>& condition);
 void wait_until_asleep(pid_t task);
 void pin_to_cpu(int cpu);
 void become_nobody();
-void install_filter(std::vector<sock_filter> filter);
+void install_filter(std::vector<sock_filter> filter, uint32_t flags = 0);
 
 // Puts a sysctl back when it goes.
 class Sysctl {

@@ -13,9 +13,10 @@
 
 #include <array>
 #include <atomic>
-#include <cstring>
 #include <thread>
+#include <utility>
 
+#include "../../base/host.hpp"
 #include "box_test.hpp"
 
 namespace harness {
@@ -225,10 +226,11 @@ BOX_TEST(Gate, RefusesAnInvoke) {
   EXPECT_EQ(exit.r15, ring0_cs);
 }
 
-void filter_getppid(uint32_t action) {
+void filter_getppid(uint32_t action, uint32_t flags = 0) {
   install_filter({BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
                   BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_getppid, 0, 1), BPF_STMT(BPF_RET, action),
-                  BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)});
+                  BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)},
+                 flags);
 }
 
 BOX_TEST(Seccomp, DeniesTrapsAndKills) {
@@ -245,6 +247,98 @@ BOX_TEST(Seccomp, DeniesTrapsAndKills) {
   EXPECT_EQ(trapped, SYS_getppid);
   filter_getppid(SECCOMP_RET_KILL_PROCESS);
   EXPECT_EQ(WTERMSIG(in_child([] { Box().run(calling(SYS_getppid)); })), SIGSYS);
+}
+
+long own_figure(const std::string& name) {
+  const std::string text = read_file("/proc/thread-self/privbox");
+  return std::stol(text.substr(text.find('\n' + name + ": ") + name.size() + 3));
+}
+
+// What mode auto, doctor and profile learn of this thread.
+privbox::base::Host as_priced() {
+  return privbox::base::HostProbe{.null_call = SYS_getpid}.measure();
+}
+
+// "quick 0" or "full -1": the way that the entry's call took from ring 0, and its result.
+std::string call_of(uint32_t entry) {
+  const long before = own_figure("full_calls");
+  const Exit exit = Box::run(entry);
+  EXPECT_EQ(exit.r15, ring0_cs);
+  return (own_figure("full_calls") == before ? "quick " : "full ") +
+         std::to_string(static_cast<long>(exit.rax));
+}
+std::string quick(long result) { return "quick " + std::to_string(result); }
+std::string full(long result) { return "full " + std::to_string(result); }
+
+BOX_TEST(Seccomp, ACallThatEveryFilterAlwaysAllowsStaysQuick) {
+  Box box;
+  const uint32_t parent = box.add(calling(SYS_getppid));
+  const uint32_t self = box.add(calling(SYS_getpid));
+  filter_getppid(SECCOMP_RET_ALLOW);
+  EXPECT_EQ(call_of(parent), quick(getppid()));
+  EXPECT_EQ(call_of(box.add(calling(SYS_getpgrp))), full(getpgrp()));
+  for (const uint32_t newest : {SECCOMP_RET_ERRNO | EDOM, SECCOMP_RET_ALLOW}) {
+    filter_getppid(newest);
+    EXPECT_EQ(call_of(parent), full(-EDOM));
+    EXPECT_EQ(call_of(self), quick(getpid()));
+    EXPECT_FALSE(as_priced().full_calls);
+  }
+}
+
+BOX_TEST(Seccomp, ARuleOnArgumentsSeesEachCall) {
+  Box box;
+  install_filter({BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
+                  BPF_JUMP(BPF_JMP | BPF_JEQ, SYS_write, 0, 3),
+                  BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, args)),
+                  BPF_JUMP(BPF_JMP | BPF_JEQ, 777, 0, 1),
+                  BPF_STMT(BPF_RET, SECCOMP_RET_ERRNO | EDOM),
+                  BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)});
+  EXPECT_EQ(call_of(box.add(calling(SYS_write, {776}))), full(-EBADF));
+  EXPECT_EQ(call_of(box.add(calling(SYS_write, {777}))), full(-EDOM));
+  EXPECT_EQ(call_of(box.add(calling(SYS_read, {777}))), quick(-EBADF));
+  EXPECT_TRUE(as_priced().full_calls);
+}
+
+BOX_TEST(Seccomp, AFilterFromAnotherThreadBindsTheNextCall) {
+  static volatile uint32_t has_called;
+  static volatile uint32_t is_bound;
+  const auto between_two_calls = [](bool had_a_filter) {
+    if (had_a_filter) filter_getppid(SECCOMP_RET_ALLOW);
+    Box box;
+    const uint32_t entry = box.add([](Code& c) {
+      c.system_call(SYS_getppid);
+      c.store(&has_called, 1);
+      c.spin_until(&is_bound);
+      c.system_call(SYS_getppid);
+    });
+    const std::jthread caller([&] {
+      EXPECT_EQ(call_of(entry), full(-EDOM));
+      EXPECT_EQ(own_figure("full_calls"), 1);
+    });
+    wait_until([] { return has_called != 0; });
+    filter_getppid(SECCOMP_RET_ERRNO | EDOM, SECCOMP_FILTER_FLAG_TSYNC);
+    is_bound = 1;
+  };
+  EXPECT_EQ(in_child([&] { between_two_calls(false); }), 0);
+  EXPECT_EQ(in_child([&] { between_two_calls(true); }), 0);
+}
+
+BOX_TEST(Seccomp, StrictModeKills) {
+  const auto strict = [] {
+    Box box;
+    const uint32_t entry = box.add([](Code& c) {
+      calling(SYS_prctl, {PR_SET_SECCOMP, SECCOMP_MODE_STRICT})(c);
+      calling(SYS_getppid)(c);
+    });
+    // Strict mode bans rdtsc, so the thread goes on here, in the twin.
+    box.add([](Code& c) {
+      c.slot(PRIVBOX_EMPTY_SLOT, c.entry());
+      c.system_call(SYS_getppid);
+    });
+    (void)Box::run(entry);
+    syscall(SYS_exit, 0);
+  };
+  EXPECT_EQ(in_child(strict), SIGKILL);
 }
 
 BOX_TEST(Seccomp, SeesAnAddressThatTheCallerDidNotChoose) {
@@ -312,6 +406,11 @@ BOX_TEST(Ptrace, SeesASystemCallAndTheThreadStaysInTheBox) {
   EXPECT_EQ(exit.rbx, 5678);
   EXPECT_EQ(exit.r9, 99);
   EXPECT_LT(exit.r10, 1UL << 63);
+}
+
+BOX_TEST(Ptrace, SeesACallThatAFilterAlwaysAllows) {
+  filter_getppid(SECCOMP_RET_ALLOW);
+  EXPECT_EQ(trace_getppid([](pid_t, user_regs_struct& r) { r.rax = 1234; }).rax, 1234);
 }
 
 BOX_TEST(Ptrace, EditsOfControlStateSendTheThreadToTheTwin) {
@@ -443,52 +542,152 @@ BOX_TEST(Perf, ClockSamplesNameTheTwin) {
             20);
 }
 
-BOX_TEST(Tracepoints, SeeEntryAndExit) {
+void expect_a_trace_of_close() {
   const std::string tracing = "/sys/kernel/tracing/";
   Box box;
   const uint32_t entry = box.add(calling(SYS_close, {0x1a5}));
+  write_file(tracing + "trace", "\n");
   write_file(tracing + "set_event", "syscalls:sys_enter_close syscalls:sys_exit_close\n");
-  EXPECT_EQ(Box::run(entry).r15, ring0_cs);
+  EXPECT_EQ(call_of(entry), full(-EBADF));
+  EXPECT_TRUE(as_priced().full_calls);
   write_file(tracing + "set_event", "\n");
   const std::string trace = read_file(tracing + "trace");
   EXPECT_NE(trace.find("sys_close(fd: 1a5)"), std::string::npos) << trace;
   EXPECT_NE(trace.find("sys_close -> 0xfffffffffffffff7"), std::string::npos) << trace;
 }
 
-template <typename Payload>
-void tell_audit(int link, uint16_t type, const Payload& payload) {
-  Bytes message(NLMSG_SPACE(sizeof payload));
-  const nlmsghdr header{static_cast<uint32_t>(message.size()), type, NLM_F_REQUEST, 0, 0};
-  std::memcpy(message.data(), &header, sizeof header);
-  std::memcpy(&message[NLMSG_HDRLEN], &payload, sizeof payload);
-  ASSERT_EQ(send(link, message.data(), message.size(), 0), message.size());
+BOX_TEST(Tracepoints, SeeEntryAndExit) { expect_a_trace_of_close(); }
+
+BOX_TEST(Tracepoints, SeeACallThatAFilterAlwaysAllows) {
+  filter_getppid(SECCOMP_RET_ALLOW);
+  expect_a_trace_of_close();
 }
 
-BOX_TEST(Audit, RecordsAGateCall) {
-  const int link = socket(AF_NETLINK, SOCK_RAW, NETLINK_AUDIT);
-  audit_status status{};
-  status.mask = AUDIT_STATUS_ENABLED | AUDIT_STATUS_PID;
-  status.enabled = 1;
-  status.pid = getpid();
-  tell_audit(link, AUDIT_SET, status);
-  audit_rule_data rule{};
-  rule.flags = AUDIT_FILTER_EXIT;
-  rule.action = AUDIT_ALWAYS;
-  rule.mask[AUDIT_WORD(SYS_getppid)] = 1U << (SYS_getppid % 32);
-  tell_audit(link, AUDIT_ADD_RULE, rule);
-  EXPECT_EQ(in_child([] {
-              EXPECT_EQ(Box().run(calling(SYS_getppid, {1, 2, 3, 0xa4})).r15, ring0_cs);
-            }),
-            0);
-  const std::string wanted =
-      "syscall=110 success=yes exit=" + std::to_string(getpid()) + " a0=1 a1=2 a2=3 a3=a4";
-  std::string record(9000, 0);
-  while (record.find(wanted) == std::string::npos) {
-    ASSERT_GT(recv(link, record.data(), record.size(), 0), 0);
+// Turns audit on for the children that come after it, and takes the records as auditd would.
+class Auditor {
+ public:
+  Auditor() {
+    const timeval patience{120, 0};
+    setsockopt(link_, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+    set_audit(link_, true, getpid());
   }
-  tell_audit(link, AUDIT_DEL_RULE, rule);
-  status.enabled = status.pid = 0;
-  tell_audit(link, AUDIT_SET, status);
+  Auditor(const Auditor&) = delete;
+  Auditor& operator=(const Auditor&) = delete;
+  ~Auditor() {
+    unwatch_all();
+    set_audit(link_, false, 0);
+  }
+
+  void watch(uint32_t number) {
+    change_rule(AUDIT_ADD_RULE, number);
+    watched_.push_back(number);
+  }
+  void unwatch_all() {
+    for (const uint32_t number : std::exchange(watched_, {})) change_rule(AUDIT_DEL_RULE, number);
+  }
+
+  // Passes over records until one has `part`, and expects `wanted` in that one.
+  void expect_next(const std::string& part, const std::string& wanted) const {
+    std::string record;
+    while (record.find(part) == std::string::npos) {
+      record.assign(9000, 0);
+      const ssize_t size = recv(link_, record.data(), record.size(), 0);
+      ASSERT_GT(size, NLMSG_HDRLEN) << "no record has " << part;
+      record = record.substr(NLMSG_HDRLEN, size - NLMSG_HDRLEN);
+    }
+    EXPECT_NE(record.find(wanted), std::string::npos) << record;
+  }
+
+ private:
+  void change_rule(uint16_t change, uint32_t number) const {
+    audit_rule_data rule{};
+    rule.flags = AUDIT_FILTER_EXIT;
+    rule.action = AUDIT_ALWAYS;
+    rule.mask[AUDIT_WORD(number)] = 1U << (number % 32);
+    const Bytes message = audit_message(change, &rule, sizeof rule);
+    ASSERT_EQ(send(link_, message.data(), message.size(), 0), message.size());
+  }
+
+  int link_ = socket(AF_NETLINK, SOCK_RAW, NETLINK_AUDIT);
+  std::vector<uint32_t> watched_;
+};
+
+BOX_TEST(Audit, RecordsQuickAndFullCalls) {
+  Auditor auditor;
+  auditor.watch(SYS_getppid);
+  auditor.watch(SYS_getpgrp);
+  const auto child = [] {
+    Box box;
+    EXPECT_EQ(call_of(box.add(calling(SYS_getppid, {1, 2, 3, 0xa4}))), quick(getppid()));
+    EXPECT_EQ(call_of(box.add(calling(SYS_getpgrp, {5, 6, 7, 0xa8}))), full(getpgrp()));
+  };
+  EXPECT_EQ(in_child(child), 0);
+  const auto ended = [](pid_t result) { return "success=yes exit=" + std::to_string(result); };
+  auditor.expect_next("a0=1 a1=2 a2=3 a3=a4", "arch=c000003e syscall=110 " + ended(getpid()));
+  auditor.expect_next("a0=5 a1=6 a2=7 a3=a8", "arch=c000003e syscall=111 " + ended(getpgrp()));
+}
+
+BOX_TEST(Audit, ARuleThatComesLaterSeesTheNextCall) {
+  Auditor auditor;
+  const auto child = [&] {
+    filter_getppid(SECCOMP_RET_ALLOW);
+    Box box;
+    EXPECT_TRUE(as_priced().audited);
+    EXPECT_FALSE(as_priced().full_calls);
+    EXPECT_EQ(call_of(box.add(calling(SYS_lseek, {777}))), quick(-EBADF));
+    auditor.watch(SYS_lseek);
+    EXPECT_EQ(call_of(box.add(calling(SYS_lseek, {0x778}))), quick(-EBADF));
+    auditor.unwatch_all();
+  };
+  EXPECT_EQ(in_child(child), 0);
+  auditor.expect_next(" syscall=8 ", "success=no exit=-9 a0=778 ");
+}
+
+// As a security module's denial does, a change of audit's settings logs from inside the call.
+BOX_TEST(Audit, WithNoRuleRecordsACallThatLogs) {
+  const Auditor auditor;
+  audit_status no_limit{};
+  no_limit.mask = AUDIT_STATUS_RATE_LIMIT;
+  const Bytes message = audit_message(AUDIT_SET, &no_limit, sizeof no_limit);
+  const auto child = [&] {
+    ASSERT_EQ(dup2(socket(AF_NETLINK, SOCK_RAW, NETLINK_AUDIT), 0x77), 0x77);
+    EXPECT_EQ(
+        call_of(Box().add(calling(SYS_write, {0x77, address(message.data()), message.size()}))),
+        quick(std::ssize(message)));
+  };
+  EXPECT_EQ(in_child(child), 0);
+  auditor.expect_next(" a0=77 ", "syscall=1 success=yes");
+}
+
+BOX_TEST(Audit, RecordsAQuickCallThatEndsInASignalOnce) {
+  Auditor auditor;
+  auditor.watch(SYS_writev);
+  const auto child = [] {
+    handle(SIGPIPE, [](int, siginfo_t*, void*) {});
+    std::array<int, 2> ends{};
+    ASSERT_EQ(pipe(ends.data()), 0);
+    close(ends[0]);
+    const iovec part{ends.data(), 1};
+    Box box;
+    EXPECT_TRUE(fell_to_the_twin(
+        box.run(calling(SYS_writev, {static_cast<uint64_t>(ends[1]), address(&part), 1}))));
+    EXPECT_EQ(call_of(box.add(calling(SYS_writev, {777}))), quick(-EBADF));
+    EXPECT_EQ(own_figure("full_calls"), 0);
+  };
+  EXPECT_EQ(in_child(child), 0);
+  auditor.expect_next(" syscall=20 ", "success=no exit=-32 ");
+  auditor.expect_next(" syscall=20 ", "success=no exit=-9 ");
+}
+
+BOX_TEST(Audit, RecordsACallThatAFilterAllowsAndLogs) {
+  const Auditor auditor;
+  const pid_t parent = getpid();
+  const auto child = [&] {
+    filter_getppid(SECCOMP_RET_LOG);
+    EXPECT_EQ(call_of(Box().add(calling(SYS_getppid))), full(parent));
+  };
+  EXPECT_EQ(in_child(child), 0);
+  auditor.expect_next("code=0x7ffc0000", "syscall=110");
 }
 
 }  // namespace

@@ -1,6 +1,8 @@
 // SPDX-License-Identifier: MIT
 #include "harness.hpp"
 
+#include <linux/audit.h>
+#include <linux/netlink.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -8,6 +10,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <cstdio>
 #include <cstring>
 #include <fstream>
 #include <sstream>
@@ -229,6 +232,23 @@ std::string read_file(const std::string& path) {
 void write_file(const std::string& path, const std::string& text) {
   std::ofstream file(path);
   if (!(file << text << std::flush)) throw std::runtime_error("cannot write " + path);
+}
+
+Bytes audit_message(uint16_t type, const void* payload, size_t size) {
+  Bytes message(NLMSG_SPACE(size));
+  const nlmsghdr header{static_cast<uint32_t>(message.size()), type, NLM_F_REQUEST, 0, 0};
+  std::memcpy(message.data(), &header, sizeof header);
+  std::memcpy(&message[NLMSG_HDRLEN], payload, size);
+  return message;
+}
+
+void set_audit(int link, bool enabled, uint32_t daemon) {
+  audit_status status{};
+  status.mask = AUDIT_STATUS_ENABLED | AUDIT_STATUS_PID;
+  status.enabled = enabled ? 1 : 0;
+  status.pid = daemon;
+  const Bytes message = audit_message(AUDIT_SET, &status, sizeof status);
+  if (write(link, message.data(), message.size()) < 0) std::perror("audit");
 }
 
 }  // namespace harness

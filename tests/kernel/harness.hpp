@@ -118,4 +118,8 @@ class Box {
 std::string read_file(const std::string& path);
 void write_file(const std::string& path, const std::string& text);
 
+Bytes audit_message(uint16_t type, const void* payload, size_t size);
+// Through a socket of NETLINK_AUDIT. With `daemon` 0 the records go to the kernel's log.
+void set_audit(int link, bool enabled, uint32_t daemon);
+
 }  // namespace harness

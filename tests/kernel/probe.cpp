@@ -6,8 +6,10 @@
 //                        in which ring it goes on after the handler
 #include <asm/prctl.h>
 #include <linux/filter.h>
+#include <linux/netlink.h>
 #include <linux/seccomp.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -88,6 +90,42 @@ void count_boxed() {
   std::cout << "invoke_and_leave " << round_trip - in_twin << '\n';
 }
 
+// Reading an argument keeps a filter out of seccomp's cache.
+void allow_all_after_reading(uint32_t offset) {
+  std::array<sock_filter, 2> filter = {
+      {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offset), BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)}};
+  const sock_fprog program{filter.size(), filter.data()};
+  if (prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) != 0) _exit(1);
+}
+
+template <typename Work>
+void in_child(Work work) {
+  std::cout.flush();
+  if (fork() == 0) {
+    work();
+    std::cout.flush();
+    _exit(0);
+  }
+  wait(nullptr);
+}
+
+void count_watched(const char* watcher) {
+  Box box;
+  const uint32_t empty = box.add([](Code&) {});
+  const uint32_t call = box.add([](Code& c) { c.system_call(SYS_getppid); });
+  const uint64_t round_trip = instructions_of([&] { (void)Box::run(empty); });
+  std::cout << watcher << "_gate " << instructions_of([&] { (void)Box::run(call); }) - round_trip
+            << '\n'
+            << watcher << "_plain " << plain_call() << '\n';
+}
+
+void count_under_filter(const char* watcher, uint32_t offset) {
+  in_child([&] {
+    allow_all_after_reading(offset);
+    count_watched(watcher);
+  });
+}
+
 int count() {
   std::cout << "thousand_nops " << instructions_of([] { asm volatile(".rept 1000; nop; .endr"); })
             << "\nplain " << plain_call() << '\n';
@@ -98,21 +136,18 @@ int count() {
   signal(SIGUSR1, [](int) {});
   const pid_t self = getpid();
   std::cout << "signal " << instructions_of([&] { kill(self, SIGUSR1); }) << '\n';
-  if (harness::control(ARCH_PRIVBOX_VERSION, 0) > 0) {
-    std::cout.flush();
-    if (fork() == 0) {
-      count_boxed();
-      return 0;
-    }
-    wait(nullptr);
-  }
-  // Reading an argument keeps the filter out of seccomp's cache.
-  std::array<sock_filter, 2> filter = {
-      {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, args)),
-       BPF_STMT(BPF_RET, SECCOMP_RET_ALLOW)}};
-  const sock_fprog program{filter.size(), filter.data()};
-  if (prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) != 0) return 1;
-  std::cout << "filtered " << plain_call() << '\n';
+  in_child([] {
+    allow_all_after_reading(offsetof(seccomp_data, args));
+    std::cout << "filtered " << plain_call() << '\n';
+  });
+  if (harness::control(ARCH_PRIVBOX_VERSION, 0) <= 0) return 0;
+  in_child(count_boxed);
+  count_under_filter("allowed", offsetof(seccomp_data, nr));
+  count_under_filter("inspected", offsetof(seccomp_data, args));
+  // Last, since each new task is audited from now on.
+  harness::set_audit(socket(AF_NETLINK, SOCK_RAW, NETLINK_AUDIT), true, 0);
+  in_child([] { count_watched("audited"); });
+  count_under_filter("allowed_and_audited", offsetof(seccomp_data, nr));
   return 0;
 }
 

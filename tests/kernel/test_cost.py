@@ -78,6 +78,8 @@ class Gate(unittest.TestCase):
     def test_takes_under_two_thirds_of_a_plain_call(self):
         figures = counts("--pti", "on")
         self.assertLessEqual(figures["gate"], 2 / 3 * figures["plain"])
+        for watcher in ("allowed", "audited", "allowed_and_audited"):
+            self.assertLessEqual(figures[f"{watcher}_gate"], 0.7 * figures[f"{watcher}_plain"])
 
 
 class Others(unittest.TestCase):

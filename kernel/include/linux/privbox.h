@@ -19,6 +19,7 @@ bool privbox_denies_ptrace(struct task_struct *task, unsigned int mode);
 bool privbox_denies_traceme(void);
 void privbox_after_ptrace_stop(int exit_code, unsigned long message);
 void privbox_show_gate(u64 *ip);
+bool seccomp_always_allows(struct task_struct *task, unsigned long nr);
 
 /* Ends in a tail call, so that others pay only for the test. */
 static inline void privbox_seccomp_ip(struct task_struct *task, u64 *ip)
