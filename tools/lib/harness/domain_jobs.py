@@ -33,7 +33,9 @@ def wrapper(side: str, privbox: Path, work: Path) -> list[str]:
     if side == "bubblewrap":
         shown = [path for path in ("/usr", "/bin", "/lib", "/lib64", "/etc") if Path(path).exists()]
         binds = [word for path in shown for word in ("--ro-bind", path, path)]
-        return ["bwrap", "--unshare-all", *binds, "--bind", str(work), str(work), "--"]
+        # Nobody waits for bubblewrap's own first process, so its children's time would be lost.
+        binds += ["--bind", str(work), str(work)]
+        return ["bwrap", "--unshare-all", "--as-pid-1", *binds, "--"]
     return ["env", f"PRIVBOX_INTERCEPT={side}", str(privbox), "confine", "--dir", str(work), "--"]
 
 
