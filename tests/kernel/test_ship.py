@@ -11,6 +11,7 @@ from pathlib import Path
 import guest
 
 sys.path.insert(0, str(guest.REPOSITORY / "tools/lib"))
+import kernel_build  # noqa: E402
 import kernel_source  # noqa: E402
 
 
@@ -60,6 +61,23 @@ class Ship(unittest.TestCase):
         self.assertEqual(result.returncode, 1)
         self.assertIn("does not apply", result.stderr)
         self.assertTrue(contents(tree) == before)
+
+    def test_only_key_files_that_are_not_there_are_left_out(self):
+        (self.scratch / "own.pem").touch()
+        missing = [
+            b'CONFIG_SYSTEM_TRUSTED_KEYS="debian/canonical-certs.pem"',
+            b'CONFIG_SYSTEM_REVOCATION_KEYS="debian/canonical-revoked-certs.pem"',
+            b'CONFIG_MODULE_SIG_KEY="output/signing_key.pem"',
+        ]
+        kept = [
+            b'CONFIG_SYSTEM_TRUSTED_KEYS="own.pem"',
+            b'CONFIG_SYSTEM_REVOCATION_KEYS="/dev/null"',
+            b'CONFIG_MODULE_SIG_KEY="certs/signing_key.pem"',
+            b'CONFIG_MODULE_SIG_KEY="pkcs11:token=own"',
+            b'CONFIG_LOCALVERSION="-own"',
+        ]
+        config = kernel_build.without_missing_keys(b"\n".join(missing + kept), self.scratch)
+        self.assertEqual(config.splitlines(), kept)
 
     def test_bad_input_is_named(self):
         self.assertIn("not the top of a Linux 6.12 tree", tool("apply", self.scratch).stderr)

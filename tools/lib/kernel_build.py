@@ -4,6 +4,7 @@
 import contextlib
 import lzma
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -29,6 +30,11 @@ CONFIGS = {
     "stock": ["guest.config"],
 }
 PRODUCTS = ["arch/x86/boot/bzImage", "vmlinux", "System.map", ".config"]
+# A distribution's configuration names key files that only its own packaging has.
+KEY_OPTION = re.compile(
+    rb"CONFIG_(?:SYSTEM_(?:TRUSTED_KEYS|REVOCATION_KEYS|BLACKLIST_HASH_LIST)|MODULE_SIG_KEY)"
+    rb'="(?!pkcs11:|certs/signing_key.pem")(.+)"'
+)
 KEPT_KERNELS = 12
 PROGRESS_SECONDS = 15
 
@@ -63,6 +69,18 @@ class Inputs:
     def key(self) -> str:
         files = [part for name, data in self.files.items() for part in (name.encode(), data)]
         return content_key([self.source.encode(), self.config, self.patch, *files])
+
+
+def without_missing_keys(config: bytes, tree: Path) -> bytes:
+    """Leaves to their defaults the options that name key files which are not there."""
+    kept = []
+    for line in config.splitlines():
+        option = KEY_OPTION.fullmatch(line)
+        if option and not all((tree / os.fsdecode(name)).exists() for name in option[1].split()):
+            say(f"leaving out {os.fsdecode(line)}: no such file. To keep it, give a full path")
+        else:
+            kept.append(line)
+    return b"\n".join(kept)
 
 
 @dataclass(frozen=True)
@@ -149,11 +167,11 @@ class Workspace:
 
     def adopt_config(self, inputs: Inputs) -> None:
         """Takes a user's whole configuration, and turns Privbox on."""
-        install_packages("libssl-dev", "zstd", "lz4")
+        install_packages("libssl-dev", "libdw-dev", "openssl", "zstd", "lz4")
         if b"CONFIG_DEBUG_INFO_BTF=y" in inputs.config:
             install_packages("dwarves")
         config = self.objects / ".config"
-        config.write_bytes(inputs.config + b"\nCONFIG_PRIVBOX=y\n")
+        config.write_bytes(without_missing_keys(inputs.config, self.tree) + b"\nCONFIG_PRIVBOX=y\n")
         self.make("olddefconfig")
         if "CONFIG_PRIVBOX=y" not in config.read_text():
             raise ToolError("Privbox needs CONFIG_PROC_SYSCTL and CONFIG_MULTIUSER")

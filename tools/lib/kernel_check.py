@@ -98,5 +98,6 @@ def compile_with(config: Path) -> None:
         ours = (space.objects / OUR_DIRECTORY).rglob("*.o")
         for old in [*ours, *(space.objects / name for name in objects)]:
             old.unlink(missing_ok=True)
-        fail_on_warnings(space.make(*OBJTOOL_NOW, OUR_DIRECTORY, *objects))
+        # The keys are what a distribution's configuration is likeliest to fail on.
+        fail_on_warnings(space.make(*OBJTOOL_NOW, "certs/", OUR_DIRECTORY, *objects))
     say(f"compiles with {config}, and objtool has no warning")
