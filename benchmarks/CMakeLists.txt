@@ -37,6 +37,11 @@ foreach(program IN ITEMS bench-calls bench-io-server)
   target_link_options(${program} PRIVATE LINKER:-z,now)
 endforeach()
 
+add_library(bench-costs-plugin MODULE costs/plugin.c)
+add_executable(bench-costs costs/main.c)
+target_compile_definitions(bench-costs PRIVATE PLUGIN="$<TARGET_FILE:bench-costs-plugin>")
+add_dependencies(bench-costs bench-costs-plugin)
+
 add_executable(bench-translation translation/main.cpp)
 target_link_libraries(bench-translation PRIVATE privbox::c benchmark::benchmark)
 

@@ -16,14 +16,14 @@ from harness.demo.box import describe_cpu
 from harness.measure import footprint
 from harness.servers import SERVERS
 
-from . import batch, domain, projection, report, runs, vault
+from . import batch, costs, domain, projection, report, runs, vault
 from .programs import measure_programs
 from .runs import Results, calls_command, servers_command
 
 IN_PROCESS = ("getppid", "read_write", "sqlite")
 SERVED = ("io_server", *SERVERS)
 BOXED = (*IN_PROCESS, *SERVED, "programs", "auto")
-WORKLOADS = ("batch", *BOXED, "domain", "vault")
+WORKLOADS = ("batch", *BOXED, "costs", "domain", "vault")
 
 
 @dataclasses.dataclass
@@ -150,6 +150,7 @@ def main() -> int:
     add("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; default: all")
     add("--quick", action="store_true", help="short runs, with rough figures")
     add("--no-guest", action="store_true", help="leave out the emulated and projected figures")
+    add("--scale", type=int, default=1, metavar="N", help="N times each size of costs")
     add("--no-plots", action="store_true")
     add(
         "--preload",
@@ -163,6 +164,10 @@ def main() -> int:
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload named {unknown.pop()!r}")
     workloads = options.workloads or WORKLOADS
+    if options.scale < 1:
+        parser.error("--scale takes a number from 1 up")
+    if options.scale != 1 and "costs" not in workloads:
+        parser.error("--scale sets the sizes of the workload costs, so name that too")
     if options.preload and "batch" not in workloads:
         parser.error("--preload adds a side to the workload batch, so name that too")
     try:
@@ -176,6 +181,11 @@ def main() -> int:
         results["batch"] = batch.collect(options.quick, not options.no_guest, options.preload)
     if boxed:
         results |= collect(plan, not options.no_guest)
+    cost_rows = []
+    if "costs" in workloads:
+        cost_rows = costs.collect(options.scale, options.quick, not options.no_guest)
+        cost_rows += costs.steady_state(results)
+        results["costs"] = [dataclasses.asdict(row) for row in cost_rows]
     if "domain" in workloads:
         domain.run(options.output, options.quick, not options.no_guest)
     if "vault" in workloads:
@@ -185,6 +195,8 @@ def main() -> int:
         batch.print_report(results["batch"])
     if boxed:
         report.print_report(results)
+    if cost_rows:
+        costs.print_report(cost_rows)
     if "vault" in results:
         vault.print_report(results["vault"])
     if boxed and not options.no_plots:

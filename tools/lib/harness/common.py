@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 ROOT = Path(__file__).resolve().parents[3]
 BUILD = Path(os.environ.get("PRIVBOX_BUILD_DIR", ROOT / "build")).resolve()
-SETTINGS = ("PRIVBOX_MODE", "PRIVBOX_STATS", "PRIVBOX_BATCH", "PRIVBOX_BATCH_LEAST")
+SETTINGS = ("PRIVBOX_MODE", "PRIVBOX_STATS", "PRIVBOX_PACE", "PRIVBOX_BATCH", "PRIVBOX_BATCH_LEAST")
 SKIPPED = 77
 KNOWN_LOOP_INSTRUCTIONS = 1000
 

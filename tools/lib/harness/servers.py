@@ -9,7 +9,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -58,6 +58,7 @@ class Server(abc.ABC):
         *,
         batch: str | None = None,
         always_batch: bool = False,
+        variables: Mapping[str, str] | None = None,
     ) -> None:
         self.port = free_port()
         self._scratch = tempfile.TemporaryDirectory(prefix="privbox-server-")
@@ -65,14 +66,14 @@ class Server(abc.ABC):
         self._wrapped = bool(wrapper)
         executable = built(f"bin/{self.program}-{'privbox' if mode else 'stock'}")
         stats = str(self.directory / "stats")
-        variables = {"PRIVBOX_MODE": mode, "PRIVBOX_STATS": stats} if mode else {}
-        variables |= batch_variables(batch, always=always_batch)
+        settings = {"PRIVBOX_MODE": mode, "PRIVBOX_STATS": stats} if mode else {}
+        settings |= batch_variables(batch, always=always_batch) | dict(variables or {})
         self._started = time.monotonic()
         self.startup_seconds = 0.0
         with (self.directory / "log").open("w") as log:
             self.process = subprocess.Popen(
                 [*wrapper, executable, *self.arguments(), *options],
-                env=environment(**variables),
+                env=environment(**settings),
                 cwd=self.directory,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
