@@ -15,6 +15,10 @@
 #define FACT(name)		IN_WINDOW(PRIVBOX_VAULT_FACTS + FACTS_##name)(%rip)
 #define LABEL(name)		SYM_INNER_LABEL(vault_door_##name, SYM_L_GLOBAL)
 
+#define FACTS_xcr0		0x08		/* in struct privbox_vault_facts */
+#define XCR0_PKRU		0x200		/* only with CR4.PKE, which RDPKRU needs */
+#define PKRU_UNTRUSTED		0x2		/* key 0's write-disable bit */
+
 .macro DISPATCH
 	movl	%r11d, %r11d
 	notq	%r11
@@ -135,6 +139,21 @@ LABEL(enter)
 	subq	$FRAME_gs, %rsp
 	stmxcsr	FRAME_mxcsr(%rsp)
 	fnstcw	FRAME_x87_control(%rsp)
+
+	/* A domain shares its thread with the host, and only its keys tell them apart. */
+	testl	$XCR0_PKRU, FACT(xcr0)
+	jz	1f
+	movq	%rax, %r10
+	movq	%rcx, %r11
+	movq	%rdx, %rbx
+	xorl	%ecx, %ecx
+	rdpkru
+	testb	$PKRU_UNTRUSTED, %al
+	jnz	.Luntrusted
+	movq	%r10, %rax
+	movq	%r11, %rcx
+	movq	%rbx, %rdx
+1:
 LABEL(retry)
 	/* A full barrier: either a fork sees that we are busy, or we see the fork. */
 	movl	$1, %r10d
@@ -158,6 +177,10 @@ LABEL(retry)
 .Lno_such_call:
 	xorl	%eax, %eax
 	movl	$ENOSYS, %edx
+	jmp	.Lunwind
+.Luntrusted:
+	xorl	%eax, %eax
+	movl	$EPERM, %edx
 	jmp	.Lunwind
 .Lclosed:
 	movl	$0, FRAME_busy(%rsp)
