@@ -23,7 +23,8 @@ target_compile_features(privbox INTERFACE cxx_std_20)
 target_link_libraries(privbox INTERFACE ${PRIVBOX_DEPENDENCIES})
 
 # It links from C, in a project that has not enabled C++.
-add_library(privbox_c STATIC lib/privbox_c.cpp lib/privbox_queries.cpp domain/privbox_domain.cpp)
+add_library(privbox_c STATIC lib/privbox_c.cpp lib/privbox_queries.cpp domain/privbox_domain.cpp
+  lib/privbox_domain_c.cpp)
 add_library(privbox::c ALIAS privbox_c)
 target_include_directories(privbox_c PUBLIC ${headers})
 target_link_libraries(privbox_c PRIVATE ${PRIVBOX_DEPENDENCIES} stdc++ m)

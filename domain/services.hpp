@@ -53,9 +53,9 @@ struct HeapErrand {
   static i64 run(void* packet, void*) {
     auto& errand = *static_cast<HeapErrand*>(packet);
     if (errand.block != nullptr) {
-      inside::release(*errand.home, errand.block);
+      inside::Heap(*errand.home).release(errand.block);
     } else {
-      errand.block = inside::allocate(*errand.home, errand.size);
+      errand.block = inside::Heap(*errand.home).allocate(errand.size);
     }
     return 0;
   }

@@ -5,6 +5,9 @@ add_subdirectory(vault)
 add_executable(example-domain domain.cpp)
 target_link_libraries(example-domain PRIVATE privbox::compiled)
 
+add_executable(example-expat expat.c)
+target_link_libraries(example-expat PRIVATE privbox::c)
+
 add_executable(example-echo echo.cpp)
 target_link_libraries(example-echo PRIVATE privbox::compiled)
 

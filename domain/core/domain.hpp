@@ -8,9 +8,17 @@
 namespace privbox::monitor {
 
 inline constexpr u32 kMaxFilters = 128;
+inline constexpr u32 kMaxCallbacks = 128;
 
 struct Filter {
   i64 number;
+  u64 entry;
+  u64 object;
+};
+
+struct CallbackRecord {
+  u64 name;
+  u64 size;  // of its packet
   u64 entry;
   u64 object;
 };
@@ -51,6 +59,8 @@ struct Domain {
   Seat* seats;  // by thread
   std::atomic<u32> filter_count;
   Filter filters[kMaxFilters];
+  std::atomic<u32> callback_count;
+  CallbackRecord callbacks[kMaxCallbacks];
   Action actions[kSignals];
   u64 ownable;                 // the signals that it may take
   Waiting<kSignals> deferred;  // those that came while other code ran, or that a program blocks

@@ -50,6 +50,7 @@ struct Monitor {
   Threads threads{};
   Domains domains{tables.domains, lock, threads, regions};
   Dispositions dispositions{lock, threads, domains};
+  std::atomic<bool> vault_refuses_domains = false;  // see loop/vault.hpp
 };
 
 // In the child of a fork, where `thread` is the only one left. It may be null.

@@ -14,7 +14,7 @@ struct Filtering;
 
 // One stay of a thread in a domain or in the host. Calls, filters and handlers nest them.
 struct Frame {
-  enum class End : u8 { running, returned, fault, thread_exit, exit, dead };
+  enum class End : u8 { running, returned, fault, no_callback, thread_exit, exit, dead };
 
   Frame() = default;
   Frame(Domain& in, u64 its_id) : domain(&in), id(its_id) {}
@@ -33,7 +33,9 @@ struct Frame {
   u64 clear_tid = 0;
   std::optional<u64> wait_mask;  // of a wait that a signal has ended, until the filters are done
 
-  bool has_failed() const { return end == End::fault || end == End::exit; }
+  bool has_failed() const {
+    return end == End::fault || end == End::no_callback || end == End::exit;
+  }
 
   void finish(End how, i64 with) {
     end = how;

@@ -3,24 +3,12 @@
 // word, and is used with the asker's keys.
 #pragma once
 
+#include "callbacks.hpp"
 #include "filters.hpp"
 #include "lifetime.hpp"
+#include "vault.hpp"
 
 namespace privbox::monitor {
-
-// A vault's gate is in the LDT, and takes a far call from any code in the process.
-inline bool has_vault() {
-  u32 rights = 0;
-  bool present = false;
-  asm volatile("lar %k2, %0" : "+r"(rights), "=@ccz"(present) : "r"(7));
-  return present && (rights & 0x1f00) == 0x0c00;
-}
-
-inline i64 refuse_vault(Error& error) {
-  return fail(error, Cause::unsupported,
-              "this process has a vault, which code in a domain could call. Keep them in "
-              "separate processes");
-}
 
 inline i64 explain(const Frame& frame, Error& error) {
   const int code = static_cast<int>(frame.value);
@@ -28,6 +16,10 @@ inline i64 explain(const Frame& frame, Error& error) {
     const char* name = sigabbrev_np(code);
     fail(error, Cause::fault, "the domain stopped with SIG", name != nullptr ? name : "RT", " at ",
          Hex{frame.context.regs[REG_RIP]}, ", for address ", Hex{frame.fault_address});
+    error.address = pointer_to<void>(frame.fault_address);
+  } else if (frame.end == Frame::End::no_callback) {
+    fail(error, Cause::fault, "the domain stopped at the callback ", Hex{frame.fault_address},
+         ", which failed, was nested too deeply, or was not given to this domain");
     error.address = pointer_to<void>(frame.fault_address);
   } else if (frame.end == Frame::End::exit) {
     fail(error, Cause::exited, "the domain called exit with status ", code);
@@ -64,6 +56,8 @@ class Answers {
       case Op::grant: return open<Grant>(letter);
       case Op::give_descriptor: return open<GiveDescriptor>(letter);
       case Op::add_filter: return open<AddFilter>(letter);
+      case Op::add_callback: return open<AddCallback>(letter);
+      case Op::call_back: return asker_.is_host() ? -EPERM : open<CallBack>(letter);
       case Op::proceed: return open_in_filter<Proceed>(letter);
       case Op::freeze_bytes: return open_in_filter<FreezeBytes>(letter);
       case Op::freeze_text: return open_in_filter<FreezeText>(letter);
@@ -136,7 +130,8 @@ class Answers {
       }
       options.folder = folder;
     }
-    return has_vault() ? refuse_vault(error_) : create_domain(monitor_, asker_, options, error_);
+    if (is_vault_open(monitor_)) return refuse_vault(error_);
+    return create_domain(monitor_, asker_, options, error_);
   }
 
   i64 answer(const request::Destroy& asked) {
@@ -155,7 +150,7 @@ class Answers {
     if (asked.size > kMaxPacket || !copy_in(thread_, asker_, packet, asked.packet, asked.size)) {
       return fail(error_, Cause::invalid, "the arguments of the call cannot be read");
     }
-    if (has_vault()) return refuse_vault(error_);
+    if (is_vault_open(monitor_)) return refuse_vault(error_);
     Frame frame(*child, asked.domain);
     frame.loading = asked.purpose == request::Run::Purpose::load;
     const u64 mask = thread_.mask;
@@ -219,6 +214,19 @@ class Answers {
   i64 answer(const request::AddFilter& asked) {
     const Filter filter{asked.number, asked.entry, asked.object};
     return settled(add_filter(monitor_, asker_, asked.domain, filter, error_), asked.domain);
+  }
+
+  i64 answer(const request::AddCallback& asked) {
+    return add_callback(monitor_, asker_, asked, error_);
+  }
+
+  // The caller has no way to go on without a result. A jump out of the callback has ended it.
+  i64 answer(const request::CallBack& asked) {
+    if (!call_back(monitor_, thread_, asker_, asked) && frame_.end == Frame::End::running) {
+      frame_.finish(Frame::End::no_callback, SIGABRT);
+      frame_.fault_address = asked.name;
+    }
+    return 0;
   }
 
   i64 answer(const request::Proceed& asked) {

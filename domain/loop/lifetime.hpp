@@ -83,6 +83,7 @@ inline i64 create_domain(Monitor& monitor, Domain& parent, const Options& option
   domain.stack_size = round_up(options.stack_size, kPage);
   domain.tails = pointer_to<Tail>(tails);
   domain.filter_count = 0;
+  domain.callback_count = 0;
   std::fill_n(domain.actions, kSignals, Action{});
   std::fill_n(domain.seats, monitor.threads.count(), Seat{});
   monitor.threads.for_each([key](Thread& thread) { thread.alternate[key] = {}; });

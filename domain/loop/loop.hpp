@@ -157,8 +157,7 @@ inline void handle(Monitor& monitor, Thread& thread, Frame& frame, Event event) 
 inline void serve(Monitor& monitor, Thread& thread, Frame& frame) {
   frame.outer = std::exchange(thread.frame, &frame);
   while (frame.end == Frame::End::running) {
-    // A thread gets its way into a vault in the host, so here is soon enough to look.
-    if (frame.domain->dead || (frame.domain->is_library() && has_vault())) {
+    if (frame.domain->dead || (frame.domain->is_library() && is_vault_open(monitor))) {
       frame.finish(Frame::End::dead, 0);
     } else if ((waiting_for(thread, *frame.domain) & ~thread.mask) != 0) {
       deliver_deferred(monitor, thread, frame);

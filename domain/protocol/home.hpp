@@ -24,9 +24,11 @@ struct Home {
   u64 tls_size;
   u64 random[2];
 
-  Lock heap_lock;
+  Lock heap_lock;  // these five are inside/heap.hpp's
+  bool heap_is_spoiled;
   u64 heap_used;
-  void* free_blocks[64];
+  u64 last_block;
+  u64 free_blocks[64];
 
   Lock boot_lock;
   std::atomic<u64> first_thread;  // of the C library; 0 until that is loaded

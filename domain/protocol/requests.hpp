@@ -75,6 +75,8 @@ enum class Op : u64 {
   grant,
   give_descriptor,
   add_filter,
+  add_callback,
+  call_back,
   proceed,
   freeze_bytes,
   freeze_text,
@@ -174,6 +176,24 @@ struct AddFilter {
   i64 number;
   Address entry;
   Address object;
+};
+
+// Lets a child run an Entry of the asker's, on a copy of so many bytes.
+struct AddCallback {
+  static constexpr Op kOp = Op::add_callback;
+  static constexpr i64 kTaken = 1;  // the child has a callback of that name
+  Id domain;
+  u64 name;
+  u64 size;
+  Address entry;
+  Address object;
+};
+
+// Returns only if the parent's Entry has returned 0. The packet is then copied back.
+struct CallBack {
+  static constexpr Op kOp = Op::call_back;
+  u64 name;
+  Address packet;
 };
 
 // The next five are a filter's. They return -errno, and leave the error alone. `theirs` is an

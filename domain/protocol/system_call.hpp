@@ -3,11 +3,8 @@
 #pragma once
 
 #include <cerrno>
-#include <new>
-#include <type_traits>
-#include <utility>
 
-#include "ask.hpp"
+#include "kept.hpp"
 
 namespace privbox::monitor {
 
@@ -90,44 +87,11 @@ class SystemCall {
   char texts_[2][kMaxPath];
 };
 
-struct FilterLink {
-  FilterLink* next;
-  void (*destroy)(FilterLink*);
-};
-
-// In the heap of whoever installs it.
+// The Entry of a filter.
 template <class Filter>
-struct StoredFilter : FilterLink {
-  static_assert(alignof(Filter) <= 16, "A filter can be aligned to 16 bytes at most.");
-
-  static StoredFilter* make(Filter&& filter, Error& error) {
-    void* room = Services<>::is_in_domain() ? Services<>::allocate(0, sizeof(StoredFilter))
-                                            : ::operator new(sizeof(StoredFilter), std::nothrow);
-    if (room != nullptr) return new (room) StoredFilter{{nullptr, &free}, std::move(filter)};
-    error = {Cause::out_of_memory, 0, nullptr, "there is no room for the filter"};
-    return nullptr;
-  }
-
-  static void free(FilterLink* link) {
-    static_cast<StoredFilter*>(link)->~StoredFilter();
-    if (Services<>::is_in_domain()) return Services<>::release(0, link);
-    ::operator delete(link);
-  }
-
-  static i64 run(void* packet, void* self) {
-    SystemCall call(*static_cast<CallPacket*>(packet));
-#ifdef __cpp_exceptions
-    try {
-      return static_cast<StoredFilter*>(self)->filter(call);
-    } catch (...) {
-      return -EPERM;
-    }
-#else
-    return static_cast<StoredFilter*>(self)->filter(call);
-#endif
-  }
-
-  Filter filter;
-};
+i64 enter_filter(void* packet, void* filter) {
+  SystemCall call(*static_cast<CallPacket*>(packet));
+  return unless_thrown(-EPERM, [&]() -> i64 { return (*static_cast<Filter*>(filter))(call); });
+}
 
 }  // namespace privbox::monitor

@@ -34,7 +34,7 @@ inline i64 check_process(Error& error) {
   if (!read_memory(&mark, address_of(&state), sizeof mark)) {
     return unsupported(error, "domains need process_vm_readv, which is forbidden here");
   }
-  return has_vault() ? refuse_vault(error) : 0;
+  return 0;
 }
 
 }  // namespace privbox::monitor

@@ -20,6 +20,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "../../domain/protocol/callback.hpp"
 #include "../../domain/protocol/result.hpp"
 #include "../../domain/protocol/system_call.hpp"
 
@@ -27,6 +28,8 @@
 #ifndef PRIVBOX_COMPILED
 #include "../../domain/services.hpp"
 #endif
+
+struct privbox_domain;
 
 namespace privbox {
 
@@ -44,6 +47,8 @@ class domain {
   using SystemCall = monitor::SystemCall;
   template <class T>
   using Result = monitor::Result<T>;
+  template <class T>
+  using Foreign = monitor::Foreign<T>;
 
   static constexpr long kAnyCall = monitor::kAnyCall;
 
@@ -116,20 +121,16 @@ class domain {
   }
 
   domain(domain&& other) noexcept
-      : id_(std::exchange(other.id_, 0)), filters_(std::exchange(other.filters_, nullptr)) {}
+      : id_(std::exchange(other.id_, 0)), kept_(std::exchange(other.kept_, {})) {}
   domain& operator=(domain other) noexcept {
     std::swap(id_, other.id_);
-    std::swap(filters_, other.filters_);
+    std::swap(kept_, other.kept_);
     return *this;
   }
 
   // Stops whatever runs in it or in its children, and frees their memory, descriptors and keys.
   ~domain() {
-    if (id_ == 0 || monitor::ask(monitor::request::Destroy{id_}) != 0) return;
-    while (filters_ != nullptr) {
-      monitor::FilterLink* link = std::exchange(filters_, filters_->next);
-      link->destroy(link);
-    }
+    if (id_ != 0 && monitor::ask(monitor::request::Destroy{id_}) == 0) kept_.destroy_all();
   }
 
   // As std::invoke, in the domain, on copies of the callable and the arguments.
@@ -152,6 +153,14 @@ class domain {
     const monitor::u64 function = Services::find_function(id_, name, error);
     if (function == 0) return error;
     return Gate<monitor::WithoutNoexcept<Signature>>(id_, function);
+  }
+
+  // A function pointer for this domain's code, which runs the callable with the caller's rights.
+  // Signature is a function type or a pointer to one. The callable gets a Foreign<T> for each T*.
+  template <class Signature, class Callable>
+  auto callback(Callable callable) {
+    using Function = monitor::WithoutNoexcept<std::remove_pointer_t<Signature>>;
+    return monitor::Callback<Function>::add(id_, kept_, std::move(callable));
   }
 
   // Room in the domain's heap, not cleared. Null if there is none.
@@ -182,6 +191,11 @@ class domain {
                                                 monitor::address_of(from), size}) == 0;
   }
 
+  template <class T>
+  Foreign<T> foreign(T* theirs) const {
+    return {id_, theirs};
+  }
+
   // Access::none takes it away again. The change holds for every thread on return.
   Result<void> share(const Shared& memory, Access access) const {
     return carry_out(monitor::request::Grant{id_, memory.id_, access});
@@ -204,15 +218,12 @@ class domain {
                   "A filter takes a privbox::domain::SystemCall& and returns its result: write "
                   "[](auto& call) -> long { return call.proceed(); }.");
     Error error;
-    auto* stored = monitor::StoredFilter<Filter>::make(std::move(filter), error);
+    auto* stored = monitor::Kept<Filter>::make(std::move(filter), error);
     if (stored == nullptr) return error;
     Result<void> added = carry_out(monitor::request::AddFilter{
-        id_, number, monitor::address_of(&stored->run), monitor::address_of(stored)});
-    if (added) {
-      stored->next = __atomic_exchange_n(&filters_, stored, __ATOMIC_RELAXED);
-    } else {
-      stored->destroy(stored);
-    }
+        id_, number, monitor::address_of(&monitor::enter_filter<Filter>),
+        monitor::address_of(__builtin_addressof(stored->value))});
+    kept_.keep_if(static_cast<bool>(added), stored);
     return added;
   }
 
@@ -223,6 +234,8 @@ class domain {
   static Interception interception() { return Services::interception(); }
 
  private:
+  friend ::privbox_domain;  // the C interface
+
   explicit domain(monitor::u64 id) : id_(id) {}
 
   template <class T>
@@ -240,7 +253,7 @@ class domain {
   }
 
   monitor::u64 id_;
-  monitor::FilterLink* filters_ = nullptr;
+  monitor::KeptList kept_;
 };
 
 }  // namespace privbox

@@ -2,8 +2,8 @@
 add_library(domain_plugin MODULE plugin.c)
 target_link_options(domain_plugin PRIVATE -Wl,-z,lazy)
 
-add_executable(domain_tests code_test.cpp domain_test.cpp files_test.cpp filter_test.cpp host_test.cpp
-  library_test.cpp own_calls_test.cpp signal_test.cpp)
+add_executable(domain_tests callback_test.cpp code_test.cpp domain_test.cpp files_test.cpp
+  filter_test.cpp heap_test.cpp host_test.cpp library_test.cpp own_calls_test.cpp signal_test.cpp)
 target_link_libraries(domain_tests PRIVATE privbox::compiled)
 foreach(place RANGE 3)
   add_library(domain_among_code_${place} MODULE among_code.c)
@@ -45,6 +45,8 @@ endforeach()
 add_executable(domain_with_box with_box.cpp)
 target_link_libraries(domain_with_box PRIVATE privbox::privbox)
 target_compile_options(domain_with_box PRIVATE -O0)
+add_executable(domain_from_c from_c.c)
+target_link_libraries(domain_from_c PRIVATE privbox::c)
 add_executable(domain_confined confined.c)
 add_executable(domain_like_linux like_linux.c)
 add_executable(domain_static like_linux.c)

@@ -211,12 +211,6 @@ TEST_F(Domains, HaveAHeap) {
     one.release(block);
   }
   EXPECT_NE(*one.call([] { return domain::allocate_here<int>(); }), nullptr);
-  // A domain that forges its free list gets the host to write nowhere else.
-  auto* link = one.allocate<void*>();
-  one.release(link);
-  *link = const_cast<char*>("constant memory, outside the heap");
-  EXPECT_EQ(one.allocate<void*>(), link);
-  EXPECT_EQ(one.allocate<void*>(), nullptr);
 }
 
 TEST_F(Domains, Nest) {

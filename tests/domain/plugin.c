@@ -107,3 +107,17 @@ int probe(const volatile char* address) {
 
 int catch_signal(int number) { return signal(number, note) == SIG_ERR ? errno : 0; }
 int caught_so_far(void) { return caught; }
+
+long call_plainly(long (*callback)(void)) { return callback(); }
+
+struct pair {
+  double first;
+  long second;
+};
+
+double call_with_many(struct pair (*callback)(char, short, int, long, float, _Bool, const char*,
+                                              struct pair, int, int, int, double)) {
+  const struct pair got =
+      callback(1, -2, 3, 4, 5.5F, 1, "seven", (struct pair){8.5, 8}, 9, 10, 11, 12.5);
+  return got.first + (double)got.second;
+}

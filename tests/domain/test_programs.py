@@ -53,6 +53,22 @@ class Library(WithDomains):
         self.assertIn("wild write: the domain stopped with SIGSEGV", self.example.stdout)
         self.assertIn("stray open: /etc/passwd: Permission denied", self.example.stdout)
 
+    def test_the_c_interface(self):
+        result = run([built("bin/domain_from_c"), built("lib/libdomain_plugin.so")])
+        self.assertEqual((result.returncode, result.stdout), (0, ""), result.stderr)
+
+    def test_the_example_parses_xml_with_expat(self):
+        def outline(xml):
+            command = [built("bin/example-expat")]
+            result = subprocess.run(command, input=xml, capture_output=True, text=True, check=False)
+            return result.returncode, result.stdout, result.stderr
+
+        xml = f'<a x="1" y="&lt;"><b><c long="{"v" * 300}"/></b><d>{"t" * 200000}</d></a>'
+        expected = "a x=1 y=<\n  b\n    c long=...\n  d\n200000 bytes of text\n"
+        self.assertEqual(outline(xml), (0, expected, ""))
+        self.assertEqual(outline("<a>\n</b>"), (1, "a\n", "example-expat: line 2: mismatched tag\n"))
+        self.assertNotIn("libexpat", run(["ldd", built("bin/example-expat")]).stdout)
+
     def test_a_program_without_domains_has_no_monitor(self):
         self.assertNotIn(b"privbox_domain_gate", built("bin/example-hello").read_bytes())
         self.assertIn(b"privbox_domain_gate", built("bin/example-domain").read_bytes())
