@@ -15,10 +15,10 @@ namespace privbox::monitor {
   return start({&inside::enter}, error) != 0 ? -1 : admit(error);
 }
 
-// RDPKRU faults on a CPU without keys.
+// RDPKRU faults on a CPU without keys, and would leave a box.
 template <class Tag>
 bool Services<Tag>::is_in_domain() {
-  if (anchor.interception == Interception::none) return false;
+  if (in_box() || anchor.interception == Interception::none) return false;
   u32 rights = 0;
   asm volatile("rdpkru" : "=a"(rights) : "c"(0) : "rdx");
   return (rights & no_access(0)) != 0;
@@ -27,9 +27,10 @@ bool Services<Tag>::is_in_domain() {
 template <class Tag>
 i64 Services<Tag>::send(Op op, const void* letter, Error* error) {
   if (is_in_domain()) return gate(op, letter);
-  Error ignored;
-  if (prepare_host(error != nullptr ? *error : ignored) != 0) return -1;
-  return send_from_host(op, letter);
+  return outside_box([=] {
+    Error ignored;
+    return prepare_host(error != nullptr ? *error : ignored) != 0 ? -1 : send_from_host(op, letter);
+  });
 }
 
 template <class Tag>

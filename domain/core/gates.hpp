@@ -29,6 +29,7 @@
 #include <csignal>
 #include <cstddef>
 
+#include "../../base/in_box.hpp"
 #include "layout.hpp"
 
 namespace privbox::monitor {
@@ -157,7 +158,7 @@ gate_code() {
   PRIVBOX_SET(Segment.identity, kIdentityEntry * 8 + 3);
   PRIVBOX_SET(Flags.plain, kPlainFlags);
   PRIVBOX_SET(Xsave.pkru, kPkruState);
-  PRIVBOX_SET(Fxsave.size, Context::kHeader);
+  PRIVBOX_SET(Box.jump_mark, kBoxedJumpMark);
   PRIVBOX_SET(Xsave.header, Context::kHeader);
   PRIVBOX_SET(Xsave.size, Context::kVectorBytes);
   PRIVBOX_SET(Stack.red_zone, kRedZone);
@@ -447,8 +448,11 @@ PLACE begin_call
 	xor	%edi, %edi				# Op::finish
 	jmp	privbox_domain_gate
 
-# Comes before a SYSCALL of the host, and sets ZF if that is still to be made. In a domain it is.
+# Comes before a SYSCALL of the host, and clears rcx if that is still to be made. In a domain it is.
+# A box runs all of this translated: it has no flags across a return, and no RDPKRU or FXSAVE.
 PLACE host_hook
+	.byte	0x0f, 0x1f, 0x84, Box.jump_mark		# jumps only in a box
+	.long	1f - . - 4
 	mov	%rax, %r11
 	push	%rdx
 	xor	%ecx, %ecx
@@ -457,7 +461,6 @@ PLACE host_hook
 	test	$Pkru.no_host, %al
 	mov	%r11, %rax
 	jz	1f
-	cmp	%eax, %eax
 	ret
 1:	push	%rbp
 	mov	%rsp, %rbp
@@ -465,13 +468,19 @@ PLACE host_hook
 	push	%\name
 .endr
 	mov	%rsp, %rdi
-	sub	$Fxsave.size, %rsp
+	sub	$16*16, %rsp
 	and	$-16, %rsp
-	fxsave64 (%rsp)
+.irp index, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
+	movaps	%xmm\index, 16*\index(%rsp)
+.endr
 	call	privbox_domain_on_host_call
+	xor	%ecx, %ecx
 	cmp	$Result.let_through, %rax
+	setne	%cl
 	cmove	CallPacket.number-CallPacket.size(%rbp), %rax
-	fxrstor64 (%rsp)
+.irp index, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
+	movaps	16*\index(%rsp), %xmm\index
+.endr
 	lea	CallPacket.rdi-CallPacket.size(%rbp), %rsp
 .irp name, rdi, rsi, rdx, r10, r8, r9, rbp
 	pop	%\name
@@ -495,17 +504,17 @@ PLACE own_call_hook
 	mov	%r11, %rax
 	mov	%rcx, %rdx
 	call	privbox_domain_host_hook
+	push	%rcx
 	mov	%rax, %r11
 	mov	%rdx, %rcx
-	pushfq
 	mov	privbox_domain_anchor+Anchor.vector_mask(%rip), %eax
 	xor	%edx, %edx
 	xrstor64 8(%rsp)
 	test	$Xsave.pkru, %eax
 	jnz	privbox_domain_refuse
-	popfq
 	mov	%r11, %rax
 	mov	%rcx, %rdx
+	pop	%rcx
 	leave
 	ret
 PLACE last

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "../../base/symbols.hpp"
+#include "../core/box.hpp"
 #include "../core/code/install.hpp"
 
 namespace privbox::monitor {
@@ -57,6 +58,9 @@ inline void write_stand_in(Stub& out, const Instruction& instruction, StandIn st
   if (!stand_in.suits_host) {
     // pop rdx; pop rcx; pop rax; lea rsp, [rsp+128]
     constexpr u8 kRestore[] = {0x5a, 0x59, 0x58, 0x48, 0x8d, 0xa4, 0x24, 0x80, 0, 0, 0};
+    // Only the host is boxed, and RDPKRU would leave the box.
+    constexpr u8 kJumpIfBoxed[8] = {0x0f, 0x1f, 0x84, kBoxedJumpMark};
+    u8* const if_boxed = out.bytes(kJumpIfBoxed, sizeof kJumpIfBoxed) + 4;
     out.bytes({0x48, 0x8d, 0x64, 0x24, 0x80, 0x50, 0x51, 0x52});  // the reverse
     out.bytes({0xb9, 0, 0, 0, 0, 0x0f, 0x01, 0xee});              // mov ecx, 0; rdpkru
     // Only a domain has bit 0. Doubled seven times by LEA, it is all that is left in a byte.
@@ -64,6 +68,7 @@ inline void write_stand_in(Stub& out, const Instruction& instruction, StandIn st
     out.bytes({0x88, 0xc1, 0xe3, 0x02, 0xeb});  // mov cl, al; jrcxz +2; jmp
     out.bytes({static_cast<u8>(sizeof kRestore + instruction.length + 5)});
     out.bytes(kRestore, sizeof kRestore);
+    store32(if_boxed, out.here() - address_of(if_boxed + 4));
     run_with(instruction.relative_operand());
     out.bytes(kRestore, sizeof kRestore);
   }
@@ -89,9 +94,11 @@ inline bool give_stand_in(Lock& lock, Regions& regions, u64 ip, u64 variable) {
     return false;
   }
   const std::optional<StandIn> stand_in = choose_stand_in(*libc, variable);
-  return stand_in && regions.have_room() &&
-         divert(regions, {ip, ip + kJumpSize}, anchor.keys.constants,
-                [&](Stub& out) { write_stand_in(out, instruction, *stand_in); });
+  const auto write = [&](Stub& out) { write_stand_in(out, instruction, *stand_in); };
+  const auto patch = [&] {
+    return divert(regions, {ip, ip + kJumpSize}, anchor.keys.constants, write) ? 0 : -1;
+  };
+  return stand_in && regions.have_room() && patch_beside_box(patch) == 0;
 }
 
 }  // namespace privbox::monitor

@@ -36,7 +36,7 @@ class ResultBase {
 template <class T>
 class [[nodiscard]] Result : public ResultBase {
  public:
-  Result(T value) : value_(std::move(value)) {}
+  Result(T given) : value_(std::move(given)) {}
   Result(const Error& error) : ResultBase(error) {}
   Result(const Result&) requires std::is_trivially_copyable_v<T>
   = default;

@@ -47,16 +47,23 @@ inline void on_first_event(Thread* thread, Event event) {
 }
 
 inline i64 on_host_call(const CallPacket* call) {
-  return is_closing(call->number) ? host_close(*running.own, *running.descriptors, *call)
-                                  : host_call(*running.monitor, *call);
+  // A boxed server closes its connections without leaving the box.
+  const auto first = static_cast<u32>(call->arguments[0]);
+  if (call->number == SYS_close && !running.descriptors->any_owned(first, first))
+    return kLetThrough;
+  return outside_box([call] {
+    return is_closing(call->number) ? host_close(*running.own, *running.descriptors, *call)
+                                    : host_call(*running.monitor, *call);
+  });
 }
 
 // Returns 0 once the calling thread of the host can use the gate.
 inline i64 admit(Error& error) { return admit_thread(*running.monitor, error); }
 
 inline void watch_forks() {
-  const auto after = [] { after_fork(*running.monitor); };
-  pthread_atfork([] { before_fork(running.own->lock); }, after, after);
+  const auto before = [] { outside_box([] { return before_fork(running.own->lock), 0; }); };
+  const auto after = [] { outside_box([] { return after_fork(*running.monitor), 0; }); };
+  pthread_atfork(before, after, after);
 }
 
 // Runs in the host, for a library's clone.

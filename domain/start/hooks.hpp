@@ -26,6 +26,7 @@ inline void call_hook(Stub& out, const char* entry = label::host_hook) {
   out.bytes({0x48, 0x8d, 0x64, 0x24, 0x80, 0x49, 0xbb});  // lea rsp, [rsp-128]; mov r11,
   out.bytes(&hook, sizeof hook);
   out.bytes({0x41, 0xff, 0xd3, 0x48, 0x8d, 0xa4, 0x24, 0x80, 0, 0, 0});  // call r11; lea back
+  out.bytes({0x85, 0xc9});                                               // test ecx, ecx
 }
 
 // Jumps five bytes on if eax is in kHooked.

@@ -76,6 +76,17 @@ inline i64 host_signal_stack(const stack_t* wanted, stack_t* old) {
   return result;
 }
 
+inline i64 host_action(Monitor& monitor, int number, const Action* wanted, Action* old) {
+  const BoxServices* box = box_services;
+  Action action = wanted != nullptr ? *wanted : Action{};
+  if (box != nullptr) action = box->wrap_action(number, action);
+  Action before;
+  const i64 result = monitor.dispositions.set_action(nullptr, monitor.domains.host(), number,
+                                                     wanted != nullptr ? &action : nullptr, before);
+  if (result == 0 && old != nullptr) *old = box != nullptr ? box->unwrap_action(before) : before;
+  return result;
+}
+
 // It has handlers and descriptors of its own, and is about to exec.
 inline bool is_hosts_vfork(Own& own) {
   const i64 pid = own.pid;
@@ -130,12 +141,8 @@ inline i64 host_call(Monitor& monitor, const CallPacket& call) {
   if (call.number == SYS_sigaltstack) {
     return host_signal_stack(pointer_to<stack_t>(arguments[0]), pointer_to<stack_t>(arguments[1]));
   }
-  Action old;
-  const i64 result = monitor.dispositions.set_action(nullptr, monitor.domains.host(),
-                                                     static_cast<int>(arguments[0]),
-                                                     pointer_to<Action>(arguments[1]), old);
-  if (result == 0 && arguments[2] != 0) *pointer_to<Action>(arguments[2]) = old;
-  return result;
+  return host_action(monitor, static_cast<int>(arguments[0]), pointer_to<Action>(arguments[1]),
+                     pointer_to<Action>(arguments[2]));
 }
 
 }  // namespace privbox::monitor

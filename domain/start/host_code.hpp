@@ -6,6 +6,7 @@
 #include "../core/confinement.hpp"
 #include "mappings.hpp"
 #include "own_calls.hpp"
+#include "twin.hpp"
 
 namespace privbox::monitor {
 
@@ -50,6 +51,7 @@ inline i64 clean_all_code(Regions& regions, MappedFiles& mapped_files, Error& er
     if (mapping.modes[2] != 'x' || mapping.start >= kUserEnd) return 0;
     if (check_mapping(mapping, error) != 0) return -1;
     if (regions.covers(mapping.start, mapping.end)) return 0;  // our stubs
+    if (is_twin(mapping)) return 0;                            // secure_twin has seen to it
     if (mapping.modes[0] != 'r') {
       system_call(SYS_mprotect, mapping.start, mapping.end - mapping.start, PROT_READ | PROT_EXEC);
     }

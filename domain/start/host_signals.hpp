@@ -23,14 +23,12 @@ inline void take_signals(Domains& domains, Dispositions& dispositions) {
 // How many threads have taken the host's new rights.
 constinit inline std::atomic<u32> threads_updated = 0;
 
-// Threads that are older than the keys have no rights to them. glibc lets no thread block this
-// signal. One that is too slow takes its rights at its first fault.
-inline void update_other_threads(Lock& lock, Dispositions& dispositions) {
-  constexpr int kSignal = __SIGRTMIN + 1;
-  {
-    const Locked locked(lock);
-    dispositions.tell_kernel(kSignal, {.handler = kIgnore + 1, .flags = SA_RESTART});
-  }
+// glibc lets no thread block it.
+inline constexpr int kGreeting = __SIGRTMIN + 1;
+
+// Returns when each has been in take_foreign_signal, or is too slow.
+inline void greet_other_threads() {
+  threads_updated = 0;
   // The second round reaches those that were started during the first.
   u32 sent = 0;
   for (int round = 0; round < 2; ++round) {
@@ -42,7 +40,7 @@ inline void update_other_threads(Lock& lock, Dispositions& dispositions) {
       for (i64 at = 0; at < size;) {
         const auto* entry = reinterpret_cast<const dirent64*>(entries + at);
         const i64 tid = std::strtol(entry->d_name, nullptr, 10);
-        if (tid != 0 && tid != system_call(SYS_gettid) && kick(tid, kSignal) == 0) ++sent;
+        if (tid != 0 && tid != system_call(SYS_gettid) && kick(tid, kGreeting) == 0) ++sent;
         at += entry->d_reclen;
       }
     }
@@ -52,6 +50,16 @@ inline void update_other_threads(Lock& lock, Dispositions& dispositions) {
     }
     threads_updated = sent;
   }
+}
+
+// Threads that are older than the keys have no rights to them. One that is too slow takes its
+// rights at its first fault.
+inline void update_other_threads(Lock& lock, Dispositions& dispositions) {
+  {
+    const Locked locked(lock);
+    dispositions.tell_kernel(kGreeting, {.handler = kIgnore + 1, .flags = SA_RESTART});
+  }
+  greet_other_threads();
 }
 
 // Runs in the host. The kernel's frame is the only way to change the PKRU of interrupted code.
@@ -77,6 +85,8 @@ inline void take_foreign_signal(Monitor& monitor, int number, siginfo_t* info, u
   if (!greeting && !for_host)
     defer(monitor.lock, monitor.threads, monitor.dispositions.owner_of(number), *info);
   set_rights(anchor.host_rights);
+  const BoxServices* box = box_services;
+  if (greeting && box != nullptr) box->renew_thread(number, info, frame);
   if (action.handler > kIgnore) {
     const u64 mask = handler_mask(mask_of(*frame), action, number);
     system_call(SYS_rt_sigprocmask, SIG_SETMASK, &mask, 0, sizeof mask);

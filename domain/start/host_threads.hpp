@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <sys/rseq.h>
 
+#include "../core/box.hpp"
 #include "../loop/loop.hpp"
 
 namespace privbox::monitor {
@@ -48,7 +49,7 @@ inline i64 admit_thread(Monitor& monitor, Error& error) {
   return 0;
 }
 
-inline void release_thread(void*) {
+inline void release_thread() {
   const Raised raised;
   Thread* thread = std::exchange(host_thread, nullptr);
   if (thread == nullptr) return;
@@ -87,7 +88,9 @@ void pop_cleanup(_pthread_cleanup_buffer*, int) noexcept asm("_pthread_cleanup_p
 
 // A filter or a handler may jump out, past the domain that is running for this request.
 inline i64 send_from_host(Op op, const void* letter) {
-  const auto abandon = [](void* left) { ask_directly(request::Abandon{address_of(left)}); };
+  const auto abandon = [](void* left) {
+    outside_box([left] { return ask_directly(request::Abandon{address_of(left)}); });
+  };
   _pthread_cleanup_buffer on_jump;
   push_cleanup(&on_jump, abandon, const_cast<void*>(letter));
   const i64 result = gate(op, letter);

@@ -45,10 +45,9 @@ class OwnCalls {
     bool is_at(const void* place) const { return std::memcmp(place, this, sizeof *this) == 0; }
   };
 
-  // Privbox's own calls know of domains, and a box's code runs no more.
+  // Privbox's own calls know of domains.
   bool is_ours(u64 site) const {
-    const auto in_box = box_instruction_before.load();
-    return is_between(site, label::start, label::end) || (in_box != nullptr && in_box(site) != 0) ||
+    return is_between(site, label::start, label::end) ||
            (code_.span.contains(site + 2, sizeof(Mark)) &&
             Mark{.value = kOwnCallMark}.is_at(pointer_to<void>(site + 2)));
   }

@@ -32,8 +32,10 @@ inline i64 check_and_start(const Setup& setup, Error& error) {
   if (interception < 0) return -1;
   if (setup.policy == nullptr) {
     const auto check = [&](const Mapping& mapping) { return check_mapping(mapping, error); };
-    if (check_32_bit_calls(error) != 0 || for_each_mapping(error, check) != 0) return -1;
-    if (const char* why = make_way_for_domains()) return unsupported(error, why);
+    if (check_box(error) != 0 || check_32_bit_calls(error) != 0 ||
+        for_each_mapping(error, check) != 0)
+      return -1;
+    if (const BoxServices* box = box_services) box->make_way();
   }
   link_gates();
   anchor.confines = setup.policy != nullptr;
@@ -41,7 +43,8 @@ inline i64 check_and_start(const Setup& setup, Error& error) {
   anchor.restorer = find_restorer();
   anchor.machine = {getauxval(AT_SYSINFO_EHDR), getauxval(AT_HWCAP), getauxval(AT_HWCAP2),
                     getauxval(AT_MINSIGSTKSZ)};
-  if (pthread_key_create(&thread_key, &release_thread) != 0) {
+  const auto end_thread = [](void*) { outside_box([] { return release_thread(), 0; }); };
+  if (pthread_key_create(&thread_key, end_thread) != 0) {
     return fail(error, Cause::out_of_memory, "no thread-specific key is left");
   }
 

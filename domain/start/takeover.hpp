@@ -7,8 +7,26 @@
 #include "host_code.hpp"
 #include "host_signals.hpp"
 #include "thread_variables.hpp"
+#include "twin.hpp"
 
 namespace privbox::monitor {
+
+// Needs the lock. The hooks come before the scan, for a box's threads too, so that no code is made
+// unseen in between.
+inline i64 secure_host(Monitor& monitor, Error& error) {
+  Regions& regions = monitor.regions;
+  if (secure_twin(error) != 0 || patch_beside_box([&] { return hook_glibc(regions, error); }) != 0)
+    return -1;
+  take_signals(monitor.domains, monitor.dispositions);
+  renew_box();
+  const i64 result = patch_beside_box([&] {
+    return clean_all_code(regions, monitor.mapped_files, error) != 0
+               ? -1
+               : hide_pointer_guard(regions, error);
+  });
+  if (result == 0) renew_box();
+  return result;
+}
 
 // With every right, and with signals blocked.
 inline i64 take_over(Monitor& monitor, Error& error) {
@@ -27,10 +45,7 @@ inline i64 take_over(Monitor& monitor, Error& error) {
     if (std::exchange(done, true)) return;
     const Locked locked(monitor.lock);
     if (!anchor.confines) {
-      result = hook_glibc(monitor.regions, error);
-      take_signals(monitor.domains, monitor.dispositions);
-      if (result == 0) result = clean_all_code(monitor.regions, monitor.mapped_files, error);
-      if (result == 0) result = hide_pointer_guard(monitor.regions, error);
+      result = secure_host(monitor, error);
     } else {
       result = clean_objects(monitor.regions, monitor.confinement.policy.libc, error);
     }

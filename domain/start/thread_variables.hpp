@@ -5,7 +5,7 @@
 #include <cctype>
 #include <clocale>
 
-#include "../../base/box_or_domains.hpp"
+#include "../../base/box_and_domains.hpp"
 #include "objects.hpp"
 
 namespace privbox::monitor {

@@ -35,3 +35,4 @@ bool check(std::span<const char> guess) {
 
 PRIVCALL_BIND(load_password, load);
 PRIVCALL_BIND(check_password, check);
+PRIVCALL_BIND(vault_ring, privbox_privilege_level);

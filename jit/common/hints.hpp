@@ -3,23 +3,16 @@
 // `nop [base + index + disp32]` with a SIB byte that no compiler or assembler pads with.
 #pragma once
 
+#include "../../base/in_box.hpp"
 #include "types.hpp"
 
 namespace privbox::jit {
 
 enum Marker : unsigned char {
-  kJumpIfBoxed = 0xd1,  // disp32 is relative, as a jump's is
+  kJumpIfBoxed = kBoxedJumpMark,
   kLeaveFinished = 0xd2,
   kLeaveOutside = 0xd3,
 };
-
-// Discovery does not follow the native side of this test, which keeps the runtime out of the box.
-[[gnu::always_inline]] inline bool in_box() {
-  asm goto(".byte 0x0f, 0x1f, 0x84, %c0; .long %l[boxed] - . - 4" : : "i"(kJumpIfBoxed) : : boxed);
-  return false;
-boxed:
-  return true;
-}
 
 // Returns natively, and says whether it was called from a box.
 template <Marker kMarker>

@@ -2,6 +2,7 @@
 // The code of this process: the read-only executable segments of its loaded objects.
 #pragma once
 
+#include "../../base/box_and_domains.hpp"
 #include "../../base/symbols.hpp"
 #include "../common/containers.hpp"
 #include "code_source.hpp"
@@ -29,6 +30,8 @@ class ProcessCode final : public CodeSource {
   Range code_at(u64 pc) override {
     if (last_code_.contains(pc)) return last_code_;
     const Object object = Object::at(pc);
+    const u64 page = pc - pc % kPage;
+    if (object.map == nullptr && moved_code.has(page)) return {page, page + kPage};
     Range code = object.segment(pc, PT_LOAD, PF_R | PF_W | PF_X, PF_R | PF_X);
     if (code.empty() || code.end >> 47 != 0) return {};  // a Mark has no room for such an address
     if (!is_permanent(object.map) && !admits_plugin(pc)) return {};

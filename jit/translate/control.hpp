@@ -290,7 +290,7 @@ class ControlTranslator {
     const u32 current = out_.skip(Emitter::Skip::if_rcx_zero);
     out_.jump(detours_.exit(Exit::untranslated, instruction.next()));
     out_.land(current);
-    out_->mov(x86::rcx, instruction.next());
+    out_.load(rcx, instruction.next());
     guards_.forget();
   }
 

@@ -61,7 +61,7 @@ class Detours {
     for (const Detour& detour : exits_) {
       begin_detour(detour.label, detour.pc);
       // What a system call leaves in rcx.
-      if (detour.reason == Exit::untranslated) out_->mov(x86::rcx, detour.pc);
+      if (detour.reason == Exit::untranslated) out_.load(rcx, detour.pc);
       leave(detour.reason, detour.pc);
     }
     for (const FailedCheck& check : guards_.failed_checks()) {

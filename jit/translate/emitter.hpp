@@ -4,6 +4,7 @@
 
 #include <span>
 
+#include "../../base/key_instructions.hpp"
 #include "../common/containers.hpp"
 #include "../common/verifier.hpp"
 #include "../discover/reencode.hpp"
@@ -99,8 +100,21 @@ class Emitter {
 
   // The sequences below are those of docs/internals/sandbox.md, byte for byte.
   void constant(Reg reg, u64 value) {
+    // An address may by chance hold bytes that a process with domains cannot have in its twin.
+    constexpr i32 kShift = 0x01010101;
+    const bool is_shifted = has_unsafe_bytes(value);
     bytes({static_cast<u8>(0x48 | reg >> 3), static_cast<u8>(0xb8 | (reg & 7))});  // movabs
-    assembler_.embed(value);
+    assembler_.embed(is_shifted ? value - kShift : value);
+    if (!is_shifted) return;
+    if (value >> 63 != 0) return assembler_.lea(gp(reg), memory(at(reg, kShift)));
+    double_into(reg, reg, kShift);
+    halve(reg);
+  }
+
+  // For a value that need not be safe.
+  void load(Reg reg, u64 value) {
+    if (value <= INT32_MAX) return assembler_.mov(gp(reg), value);
+    constant(reg, value);
   }
 
   void store_constant(const Address& to, u64 value, Reg through) {
@@ -175,6 +189,14 @@ class Emitter {
     u32 end;
     u32 label;
   };
+
+  static bool has_unsafe_bytes(u64 value) {
+    const auto* const first = reinterpret_cast<const u8*>(&value);
+    for (u64 index = 0; index + kUnsafeSize <= sizeof value; ++index) {
+      if (is_unsafe(first + index)) return true;
+    }
+    return false;
+  }
 
   bool short_branch(u8 opcode, Label target) {
     if (!target.fixed) labels_[target.id].used = 1;

@@ -7,6 +7,9 @@ struct Protection {
     gate_check = 1,  // the gates' assembly tests these two by number
     thread_identity = 2,
     scan = 4,
+    twin = 1 << 11,
+    renewal = 1 << 12,
+    vault_mark = 1 << 13,
     code_copy = 8,
     undumpable = 16,
     file_check = 32,

@@ -66,7 +66,9 @@ class Library(WithDomains):
         xml = f'<a x="1" y="&lt;"><b><c long="{"v" * 300}"/></b><d>{"t" * 200000}</d></a>'
         expected = "a x=1 y=<\n  b\n    c long=...\n  d\n200000 bytes of text\n"
         self.assertEqual(outline(xml), (0, expected, ""))
-        self.assertEqual(outline("<a>\n</b>"), (1, "a\n", "example-expat: line 2: mismatched tag\n"))
+        self.assertEqual(
+            outline("<a>\n</b>"), (1, "a\n", "example-expat: line 2: mismatched tag\n")
+        )
         self.assertNotIn("libexpat", run(["ldd", built("bin/example-expat")]).stdout)
 
     def test_a_program_without_domains_has_no_monitor(self):
@@ -77,22 +79,41 @@ class Library(WithDomains):
         result = run([built("bin/example-domain")], PRIVBOX_INTERCEPT="x")
         self.assertIn("must be auto, delegate or dispatch", result.stderr)
 
-    def test_a_box_gives_way_in_mode_auto(self):
-        rest = "after: native\nfrom a box: filtered\nin a domain: filtered\n"
-        result = run([built("bin/domain_with_box")])
-        self.assertTrue(result.stdout.endswith(rest), result)
-        if IN_GUEST:
-            self.assertEqual(result.stdout, "before: boxed\n" + rest)
-        result = run([built("bin/domain_with_box")], DOMAIN_FIRST="1")
-        self.assertEqual(result.stdout, "before: native\n" + rest)
-
-    def test_a_box_that_is_demanded_is_an_error_in_either_order(self):
+    def test_a_box_and_a_domain_start_in_either_order(self):
+        expected = "before: boxed\nafter: boxed\nafter a handler: boxed\n"
+        expected += "from a box: filtered\nin a domain: filtered\n"
         for mode in ["user", "kernel"] if IN_GUEST else ["user"]:
-            result = run([built("bin/domain_with_box")], PRIVBOX_MODE=mode)
-            self.assertIn("before: boxed\nrefused: a process cannot have both", result.stdout)
-            result = run([built("bin/domain_with_box")], PRIVBOX_MODE=mode, DOMAIN_FIRST="1")
-            self.assertEqual(result.returncode, 1)
-            self.assertIn("this process has domains", result.stderr)
+            for order in {}, {"DOMAIN_FIRST": "1"}:
+                result = run([built("bin/domain_with_box")], PRIVBOX_MODE=mode, **order)
+                self.assertEqual((result.stdout, result.stderr), (expected, ""), (mode, order))
+
+    def test_a_box_that_the_monitor_does_not_know_is_refused(self):
+        for program in "domain_from_c", "domain_with_box":
+            command = [built("bin/privbox"), "run", "--mode=user", "--", built(f"bin/{program}")]
+            result = run(command, PRIVBOX_MODE="user")
+            self.assertIn("another copy of Privbox boxes this process", result.stdout, result)
+
+    def test_the_example_has_a_box_a_vault_and_a_domain(self):
+        if not IN_GUEST:
+            self.skipTest("a vault needs the patched kernel")
+        lines = [
+            '<login user="u" password="a&amp;b"/>',
+            '<login password="a"/>',
+            '<a password="a&amp;b">',
+        ]
+        with tempfile.NamedTemporaryFile("w", buffering=1) as password:
+            password.write("a&b\n")
+            result = subprocess.run(
+                [built("bin/example-all-three"), password.name],
+                input="\n".join(lines),
+                env=environment(PRIVBOX_MODE="kernel"),
+                capture_output=True,
+                text=True,
+                check=False,
+            )
+        ring = 0 if os.environ["PRIVBOX_INTERCEPT"] == "delegate" else 3
+        rings = f" (loop in ring {ring}, password in ring 2)\n"
+        self.assertEqual(result.stdout, f"right{rings}wrong{rings}wrong{rings}", result)
 
 
 class Confine(WithDomains):
@@ -326,9 +347,13 @@ class Guest(unittest.TestCase):
     def check_everything(self, way):
         unpacked("nginx")
         script = """export PRIVBOX_INTERCEPT=$4
-            "$0" --gtest_brief=1; "$1" --gtest_brief=1; "$2" -B "$3" Library Confine"""
+            "$0" --gtest_brief=1; "$1" --gtest_brief=1
+            if [ "$4" = delegate ]; then mode=kernel; else mode=user; fi
+            PRIVBOX_MODE=$mode "$5" --gtest_brief=1
+            "$2" -B "$3" Library Confine"""
         programs = [built("bin/domain_tests"), built("bin/bypass_tests"), sys.executable]
-        command = guest_command(["sh", "-ec", script, *programs, Path(__file__).resolve(), way])
+        programs += [Path(__file__).resolve(), way, built("bin/beside_tests")]
+        command = guest_command(["sh", "-ec", script, *programs])
         self.assertEqual(subprocess.run(command, check=False).returncode, 0)
 
     def test_delegate(self):

@@ -68,6 +68,17 @@ CHANGES = [
         "return run_filter(next, filter); } }",
         "@ if (is_off(Protection::nesting)) break;",
     ),
+    (
+        "start/twin.hpp",
+        "u64 address, u64 at = 0) {",
+        "@ if (is_off(Protection::twin)) return size;",
+    ),
+    ("start/twin.hpp", "greet_other_threads();", "if (!is_off(Protection::renewal)) @"),
+    (
+        "core/domains.hpp",
+        "domain.rights = ~cleared;",
+        "if (is_off(Protection::vault_mark)) cleared |= no_write(0);\n@",
+    ),
     ("core/descriptors.hpp", "domain_.is_host()", "@ || is_off(Protection::descriptors)"),
     # The delegate loses the number of a 32-bit call, so the tests repeat it in rsi.
     (

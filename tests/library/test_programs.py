@@ -243,7 +243,9 @@ class Projects(InDirectory):
         build = self.build("c", language="C", find=find, source=C_SOURCE, target="c")
         self.assert_boxes(build / "program")
         objects = sorted(path.name for path in build.rglob("*.o"))
-        parts = [f"privbox_{part}.cpp.o" for part in ("batch", "c", "domain", "domain_c", "queries")]
+        parts = [
+            f"privbox_{part}.cpp.o" for part in ("batch", "c", "domain", "domain_c", "queries")
+        ]
         self.assertEqual(objects, ["c_program.c.o", *parts])
 
     def test_an_installed_copy(self):

@@ -105,7 +105,9 @@ class Installing(unittest.TestCase):
         packaged = self.build("packaged", FIND, f"-DCMAKE_PREFIX_PATH={self.prefix}")
         fetched = self.build("fetched", FETCH.format(url=self.repository()))
         objects = sorted(path.name for path in fetched.rglob("*.o"))
-        parts = [f"privbox_{part}.cpp.o" for part in ("batch", "c", "domain", "domain_c", "queries")]
+        parts = [
+            f"privbox_{part}.cpp.o" for part in ("batch", "c", "domain", "domain_c", "queries")
+        ]
         self.assertEqual(objects, ["hello.cpp.o", *parts])
 
         script = """export PRIVBOX_MODE=kernel; "$1/program"; "$2/program"

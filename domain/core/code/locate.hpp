@@ -5,7 +5,6 @@
 
 #include <algorithm>
 
-#include "../../../base/box_or_domains.hpp"
 #include "functions.hpp"
 
 namespace privbox::monitor {
@@ -47,7 +46,7 @@ inline Range called_before(const Code& code, u64 address) {
   return code.span.contains(start) ? Range{start, address + 1} : Range{};
 }
 
-// For a box's doors, which nothing calls directly: from the XSAVE that an XRSTOR undoes.
+// For code that nothing calls directly: from the XSAVE that an XRSTOR undoes.
 inline Range saved_before(const Code& code, u64 address) {
   constexpr u64 kReach = 128;
   const u64 at = address - code.span.start;
@@ -60,23 +59,10 @@ inline Range saved_before(const Code& code, u64 address) {
   return {};
 }
 
-// A box runs the lazy binder's XRSTOR in a thunk, which goes on with `mov fs:[...], r11`.
-inline bool is_box_thunk(const Code& code, u64 address) {
-  constexpr u8 kThunk[] = {0x0f, 0xae, 0x6c, 0x24, 0x40, 0x64, 0x4c, 0x89, 0x1c, 0x25};
-  return code.span.contains(address + sizeof kThunk) &&
-         std::memcmp(code.bytes + (address - code.span.start), kThunk, sizeof kThunk) == 0;
-}
-
 // Where the instruction starts that holds `address`, or 0 if that may be data.
 inline u64 locate_instruction(const Code& code, const Functions& functions, u64 address) {
-  const auto in_box = box_instruction_before.load();
-  if (const u64 known = in_box != nullptr ? in_box(address) : 0) {
-    Instruction instruction;
-    return instruction.sweep(code, known, address) ? instruction.span.start : 0;
-  }
   Range function = functions.around(address);
   const bool described = code.span.contains(function.start);
-  if (!described && is_box_thunk(code, address)) return address;
   if (!described) function = saved_before(code, address);
   if (function.size() == 0) function = called_before(code, address);
   if (function.size() == 0) return 0;

@@ -2,18 +2,10 @@
 // Finds the bytes of WRPKRU and XRSTOR, wherever an instruction may start.
 #pragma once
 
+#include "../../../base/key_instructions.hpp"
 #include "../../protocol/system.hpp"
 
 namespace privbox::monitor {
-
-inline constexpr u64 kUnsafeSize = 3;
-
-// 0f 01 ef, or 0f ae /5 with a memory operand.
-inline bool is_unsafe(const u8* bytes) {
-  if (bytes[0] != 0x0f) return false;
-  if (bytes[1] == 0x01) return bytes[2] == 0xef;
-  return bytes[1] == 0xae && (bytes[2] & 0x38) == 0x28 && bytes[2] < 0xc0;
-}
 
 // The first offset at or after `at` where `matches` holds, or `size`. It is tried only where the
 // first byte is 0f and the second is `one` or `other`, and may read `width` bytes.

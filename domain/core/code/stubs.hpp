@@ -4,6 +4,8 @@
 
 #include <initializer_list>
 
+#include "../../../base/box_and_domains.hpp"
+#include "../layout.hpp"
 #include "../regions.hpp"
 #include "scan.hpp"
 
@@ -51,11 +53,10 @@ class Stub {
     relative(next_ - 4, target);
   }
 
-  // XRSTOR loads PKRU only if eax has bit 9. Then: test eax, 0x200; jz +2; ud2.
   void checked_xrstor(const u8* instruction, u64 size) {
     const u64 opcode = find_unsafe(instruction, size);
     checked_ = bytes(instruction, size) + opcode;
-    bytes({0xa9, 0x00, 0x02, 0x00, 0x00, 0x74, 0x02, 0x0f, 0x0b});
+    bytes(kXrstorCheck, sizeof kXrstorCheck);
   }
 
   u64 here() const { return address_of(next_); }
@@ -105,6 +106,7 @@ class Stubs {
     if (page_ == 0) return true;
     if (!tag(page_, kPage, PROT_READ | PROT_EXEC, key_)) return false;
     regions_.record({page_, page_ + kPage, key_, Region::fixed});
+    if (key_ == 0 || key_ == anchor.keys.constants) moved_code.add(page_);
     page_ = 0;
     return true;
   }

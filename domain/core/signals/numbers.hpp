@@ -4,6 +4,7 @@
 
 #include <csignal>
 
+#include "../../../base/box_and_domains.hpp"
 #include "../keys.hpp"
 
 namespace privbox::monitor {
@@ -34,13 +35,7 @@ inline bool is_trap(const siginfo_t& info) {
   return is_trap_signal(info.si_signo) && info.si_code > 0;
 }
 
-// As the kernel's struct sigaction.
-struct Action {
-  u64 handler = 0;
-  u64 flags = 0;
-  u64 restorer = 0;
-  u64 mask = 0;
-};
+using Action = KernelAction;
 
 // Signals that wait in the monitor, one of each number.
 template <int kCount>

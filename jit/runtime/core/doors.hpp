@@ -106,7 +106,7 @@ class DoorWriter {
 
   // Changes rcx.
   u32 skip_if_debugged() {
-    out_->mov(x86::rcx, debugger::telltale());
+    out_.load(rcx, debugger::telltale());
     out_->movzx(x86::ecx, memory(at(rcx), 1));
     out_->lea(x86::ecx, memory(at(rcx, -debugger::kBreakpoint)));
     return out_.skip(Emitter::Skip::if_rcx_zero);
@@ -192,11 +192,12 @@ class DoorWriter {
     out_->xsave64(vector_state);
     out_->fninit();
     out_->mov(x86::rdi, reason);
-    out_->mov(x86::rax, address_of(handler_));
+    out_.load(rax, address_of(handler_));
     out_->call(x86::rax);
     out_->mov(reason, x86::rax);
     vector_state_operands();
     out_->xrstor64(vector_state);
+    out_->embed(kXrstorCheck, sizeof kXrstorCheck);  // a domain can jump here
     out_->pop(x86::r8);
     out_->popfq();
     out_->mov(gp(kContext), through_fs(kBase));

@@ -93,6 +93,20 @@ class Runtime {
     with_box([&](Box& box) { return box.forget_translations(), why; });
   }
 
+  // The domains' monitor changes code in place. Needs nothing of this thread's context.
+  i64 let_monitor_patch(BoxServices::Job* patch, void* data) {
+    const Locked locked(own_->lock);
+    const i64 result = patch(data);
+    is_patched_ = is_patched_ || result == 0;
+    return result;
+  }
+
+  void heed_monitor(const char* reason_to_end) {
+    is_patched_ = is_patched_ || reason_to_end != nullptr;
+    const SignalsBlocked blocked;
+    change([=] { return reason_to_end != nullptr ? fail(EPERM, reason_to_end) : Failure{}; });
+  }
+
   // After a handler was set. One without a stub must not interrupt a box.
   void check_stubs() {
     if (!Handler::stubs_ran_out) return;
@@ -148,9 +162,10 @@ class Runtime {
     if (is_stopped()) return fail(ECANCELED, "boxing has ended in this process");
     const u64 epoch = box_->epoch();
     const Failure failure = unless_out_of_memory([&] {
-      const Failure inheriting = is_inherited() ? take_over() : Failure{};
+      Failure result = is_inherited() ? take_over() : Failure{};
       changing_ = true;
-      const Failure result = inheriting ? inheriting : action();
+      if (!result && is_patched_) result = forget_patched_code();
+      if (!result) result = action();
       if (wants_perf_map_) perf_map_.update(box_->twin());
       return result;
     });
@@ -174,6 +189,11 @@ class Runtime {
     }
     out_of_memory_escape = nullptr;
     return failure;
+  }
+
+  [[gnu::cold, gnu::noinline]] Failure forget_patched_code() {
+    is_patched_ = false;
+    return box_->forget_translations();
   }
 
   void stop(const Failure& failure) {
@@ -298,6 +318,7 @@ class Runtime {
   u64 generations_ = 0;
   u32 inherited_code_end_ = PRIVBOX_CODE;
   std::atomic<bool> changing_ = false;
+  std::atomic<bool> is_patched_ = false;  // by the domains' monitor
   std::atomic<bool> stopped_ = false;
   bool report_failures_;
 };

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "../../discover/decode.hpp"
+#include "../../discover/mappings.hpp"
 #include "doors.hpp"
 
 namespace privbox::jit {
@@ -21,6 +22,10 @@ class ThunkWriter {
     const ZydisDecodedInstruction& details = decoder_.details();
     out_.mark(Mark::native(pc));
     if (!copy(instruction)) return std::nullopt;
+    if (takes_key_check(instruction, code_end)) {
+      out_.mark(Mark::native(instruction.next()));
+      out_->embed(kXrstorCheck, sizeof kXrstorCheck);
+    }
     if (details.mnemonic == ZYDIS_MNEMONIC_SYSCALL) after_system_call(instruction.next());
     come_back(instruction.next(), doors_.reenter);
     return finish();
@@ -40,7 +45,7 @@ class ThunkWriter {
 
     out_.land(child);
     out_.mark(Mark::native(next));
-    out_->mov(x86::rcx, address_of(alive));
+    out_.load(rcx, address_of(alive));
     out_->mov(x86::rcx, memory(at(rcx)));
     const u32 forked = out_.skip(Emitter::Skip::if_rcx_zero);
     after_system_call(next);
@@ -68,6 +73,18 @@ class ThunkWriter {
     if ((details.attributes & ZYDIS_ATTRIB_IS_RELATIVE) != 0) return relative_to_rip(instruction);
     out_->embed(instruction.bytes(), instruction.length);
     return true;
+  }
+
+  // Beside domains, a twin can have no XRSTOR without the check. That changes nothing if the
+  // program makes it next, or in the lazy binder: its mask passes, and its XOR has left the same
+  // flags.
+  static bool takes_key_check(const Instruction& instruction, u64 code_end) {
+    constexpr u16 kClearEdx = 0xd231;
+    const u64 start = instruction.next() - kStackXrstorSize;
+    if (start - instruction.pc > 1 || !is_stack_xrstor(pointer_to<u8>(start))) return false;
+    if (object_range(start).start == _r_debug.r_ldbase) return peek<u16>(start - 2) == kClearEdx;
+    return code_end - instruction.next() >= 5 &&
+           std::memcmp(pointer_to<u8>(instruction.next()), kXrstorCheck, 5) == 0;
   }
 
   bool moves_tls() const {

@@ -28,7 +28,9 @@ class HandlerScope {
       : was_boxed_(std::exchange(context.inside, false)),
         was_on_alternate_stack_(std::exchange(
             context.on_alternate_stack,
-            frame.is_on_alternate_stack() || Thread::is_on_runtime_stack(frame.start()))),
+            // With domains the frame names the monitor's stack, so an entry has to ask.
+            has_domains() || frame.is_on_alternate_stack() ||
+                Thread::is_on_runtime_stack(frame.start()))),
         depth_(was_boxed_ || thread_edges.wants_box()
                    ? thread_edges.push(frame.stack() - 1, Edges::kNative)
                    : thread_edges.depth) {}
@@ -248,6 +250,15 @@ __attribute__((no_stack_protector)) inline void on_signal(int signal, siginfo_t*
 
 // For a handler that was installed before the runtime started, or behind its back.
 inline void wrap_installed_handler(int signal) {
+  if (has_domains()) {
+    // The kernel holds the monitor's handler, and glibc leads to the program's.
+    struct sigaction own {};
+    if (sigaction(signal, nullptr, &own) == 0 && own.sa_handler != SIG_DFL &&
+        own.sa_handler != SIG_IGN) {
+      sigaction(signal, &own, nullptr);
+    }
+    return;
+  }
   KernelAction installed{};
   if (system_call(SYS_rt_sigaction, signal, 0, address_of(&installed), 8) != 0) return;
   const KernelAction action = for_kernel(signal, installed);

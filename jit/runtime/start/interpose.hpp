@@ -86,7 +86,7 @@ void redirect(Redirection& glibc, const char* name, Result (* /*shape*/)(Argumen
 }
 
 inline void redirect_lookups() {
-  if (Runtime::get() == nullptr || has_domains) return;
+  if (Runtime::get() == nullptr) return;
   Redirection glibc;
 #define PRIVBOX_REDIRECT(name, intercept, shape) \
   redirect<&intercept, __COUNTER__ - kFirstSlot>(glibc, #name, &own_##name);  // NOLINT
@@ -110,8 +110,8 @@ PRIVBOX_INTERPOSE(int, pthread_cancel, (pthread_t thread)) {
     pthread_setcancelstate(state, nullptr);
     wrap_installed_handler(__SIGRTMIN);
   };
-  // With domains, nothing is boxed and the handlers are the monitor's.
-  if (!runs_in_domain && Runtime::get() != nullptr && !has_domains) {
+  // The domains' monitor sees that handler being set, and has it wrapped.
+  if (!runs_in_domain && Runtime::get() != nullptr && !has_domains()) {
     run_natively([&] { pthread_once(&once, wrap_cancellation); });
   }
   return next_pthread_cancel(thread);

@@ -4,10 +4,11 @@
 
 #include <cpuid.h>
 
-#include "../../../base/box_or_domains.hpp"
+#include "../../../base/box_and_domains.hpp"
 #include "../../../base/stats_line.hpp"
 #include "../report/report.hpp"
 #include "../signals/core_dumps.hpp"
+#include "for_monitor.hpp"
 #include "redirect.hpp"
 #include "sanitizers.hpp"
 
@@ -167,9 +168,7 @@ class Process {
     // A service's log is no place for a notice at every start; a developer's terminal is.
     const bool verbose = switch_setting("PRIVBOX_VERBOSE", isatty(2) != 0);
     const Mode mode = requested_ == Mode::user ? Mode::user : Mode::kernel;
-    end_boxing = [] { return run_natively([] { return get().yield_to_domains(); }); };
-    if (has_domains) unavailable_ = domains_failure();
-    if (!unavailable_ && mode == Mode::kernel) unavailable_ = kernel::check_support();
+    if (mode == Mode::kernel) unavailable_ = kernel::check_support();
     if (!unavailable_) unavailable_ = check_processor();
     if (!unavailable_) unavailable_ = check_sanitizers();
     if (!unavailable_) {
@@ -177,36 +176,13 @@ class Process {
     }
     if (!unavailable_) {
       prepare_signals();
-      prepare_core_dumps(first_pid_);
+      // A process with domains dumps no core, and its handlers are the monitor's.
+      if (!has_domains()) prepare_core_dumps(first_pid_);
+      box_services = &for_monitor::kServices;
     } else if (verbose && !is_required()) {
       complain("cannot box ", program_invocation_name, ": ", unavailable_.reason.data(),
                ".\n  Running it natively. ", kAskDoctor);
     }
-  }
-
-  static Failure domains_failure() {
-    return fail(EBUSY, "this process has domains, whose monitor cannot check a box's code");
-  }
-
-  static u64 marked_before(u64 address) {
-    for (const Box* box = &Runtime::get()->box(); box != nullptr; box = box->inherited()) {
-      if (const Mark* mark = box->twin().mark_at(address)) return box->address(mark->offset);
-    }
-    return 0;
-  }
-
-  const char* yield_to_domains() const {
-    if (is_required()) {
-      return "a process cannot have both a box and domains, and PRIVBOX_MODE demands the box. With "
-             "PRIVBOX_MODE=auto, boxed functions run natively";
-    }
-    if (Runtime* runtime = Runtime::get()) {
-      runtime->with_box([](Box&) { return domains_failure(); });
-      box_instruction_before = &marked_before;
-    }
-    remove_core_handlers();
-    Redirection::undo_all();
-    return nullptr;
   }
 
   const Failure& explain(const Failure& failure) {

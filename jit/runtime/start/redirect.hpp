@@ -5,7 +5,7 @@
 
 #include <atomic>
 
-#include "../../../base/box_or_domains.hpp"
+#include "../../../base/box_and_domains.hpp"
 #include "../../../base/symbols.hpp"
 #include "../../common/types.hpp"
 
@@ -36,29 +36,12 @@ class Redirection {
     auto* symbol = const_cast<Elf64_Sym*>(Symbols(*glibc_.map).find(name));
     if (symbol == nullptr || ELF64_ST_TYPE(symbol->st_info) != STT_FUNC) return;
     own = pointer_to<void>(glibc_.map->l_addr + symbol->st_value);
-    originals_[count_++] = {symbol, symbol->st_value};
+    has_other_box = has_other_box || object_at(address_of(own.load())) != glibc_.map;
     __atomic_store_n(&symbol->st_value, stand_in - glibc_.map->l_addr, __ATOMIC_RELEASE);
-  }
-
-  // The domains' monitor finds glibc's code through the table.
-  static void undo_all() {
-    if (count_ == 0) return;
-    const Redirection glibc;
-    while (!glibc.writable_.empty() && count_ != 0) {
-      const Original& original = originals_[--count_];
-      __atomic_store_n(&original.symbol->st_value, original.value, __ATOMIC_RELEASE);
-    }
   }
 
  private:
   static constexpr const char* kOnlyInGlibc = "gnu_get_libc_version";
-
-  struct Original {
-    Elf64_Sym* symbol;
-    u64 value;
-  };
-  static inline std::array<Original, std::extent_v<decltype(HiddenFunctions::at)>> originals_;
-  static inline std::size_t count_;
 
   Object glibc_;
   Range writable_;

@@ -19,7 +19,7 @@ inline const bool started = (Process::get(), interposed::redirect_lookups(),
 inline bool is_in_unsafe_handler() {
   if (!context.inside && !context.on_alternate_stack) return false;
   stack_t alternate{};
-  system_call(SYS_sigaltstack, 0, address_of(&alternate));
+  sigaltstack(nullptr, &alternate);  // glibc's, which the domains' monitor answers
   context.on_alternate_stack =
       (alternate.ss_flags & SS_ONSTACK) != 0 || Thread::is_on_runtime_stack(address_of(&alternate));
   return context.on_alternate_stack;

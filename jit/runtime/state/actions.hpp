@@ -6,7 +6,7 @@
 
 #include <csignal>
 
-#include "../../../base/box_or_domains.hpp"
+#include "../../../base/box_and_domains.hpp"
 #include "../../common/stubs.hpp"
 #include "../../discover/mappings.hpp"
 
@@ -24,11 +24,6 @@ PRIVBOX_STUBS(privbox_signal_stubs, 1025, R"(
   jmp *%rax)");
 
 namespace privbox::jit {
-
-// What rt_sigaction takes.
-struct KernelAction {
-  u64 handler, flags, restorer, mask;
-};
 
 constexpr u64 signal_bit(int signal) { return u64{1} << ((signal - 1) & 63); }
 
@@ -102,8 +97,7 @@ inline KernelAction for_kernel(int signal, KernelAction action) {
   constexpr i64 kLastDisposition = 2;  // SIG_ERR, SIG_DFL, SIG_IGN, SIG_HOLD
   action = for_program(action);
   const bool is_function = static_cast<i64>(action.handler) > kLastDisposition;
-  // With domains, nothing is boxed and the handlers are the monitor's.
-  if (!is_function || Handler::wrapper() == 0 || has_domains) return action;
+  if (!is_function || Handler::wrapper() == 0) return action;
   const bool unblocks = (action.flags & SA_NODEFER) != 0 && (action.mask & signal_bit(signal)) == 0;
   if (const u64 stub = Handler(action.handler, unblocks).stub()) {
     action.handler = stub;

@@ -3,6 +3,7 @@
 // never reaches, has the thunks. No page is ever writable and executable at once.
 #pragma once
 
+#include "../../../base/box_and_domains.hpp"
 #include "../../translate/image.hpp"
 
 namespace privbox::jit {
@@ -38,6 +39,10 @@ class Twin {
   Failure write_code(const Image& image) {
     const u32 start = image.header().start;
     const std::span<const u8> code = image.code();
+    if (has_domains() && !admits_code.load()(code.data(), code.size(), base_ + start)) {
+      return fail(EPERM,
+                  "translated code could change protection keys, which domains do not allow");
+    }
     i64 result = protect_pages(base_ + start, code.size(), PROT_READ | PROT_WRITE);
     if (result == 0) {
       std::ranges::copy(code, pointer_to<u8>(base_ + start));
