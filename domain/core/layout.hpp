@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-// All that the gates read or write. gates.hpp takes each offset and size from here.
+// All that the gates read or write. gate_code.hpp takes each offset and size from here.
 //
 // The arena has a slot of 2 MiB for each thread. What is not drawn is never mapped.
 //

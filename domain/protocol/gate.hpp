@@ -6,7 +6,7 @@
 
 namespace privbox::monitor {
 
-// From the host or a domain. It is in core/gates.hpp.
+// From the host or a domain. It is in core/gate_code.hpp.
 [[gnu::visibility("hidden")]] i64 gate(Op op, const void* letter) asm("privbox_domain_gate");
 
 // For code that is known to run in a domain, or on a thread that the monitor has admitted.

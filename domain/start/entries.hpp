@@ -3,7 +3,9 @@
 // where the Monitor is. Everything else is handed the parts that it needs.
 #pragma once
 
+#include "../core/gate_code.hpp"
 #include "../loop/arrival.hpp"
+#include "hook_code.hpp"
 #include "host_calls.hpp"
 #include "host_signals.hpp"
 
@@ -30,8 +32,8 @@ PRIVBOX_ENTRY(i64 on_host_call(const CallPacket* call), on_host_call);
 
 // Only the assembly calls these, so naming them is what brings them into the program.
 inline void link_gates() {
-  asm volatile("" ::"r"(&gate_code), "r"(&on_signal), "r"(&on_foreign_signal), "r"(&on_host_call),
-               "r"(&on_first_event));
+  asm volatile("" ::"r"(&gate_code), "r"(&hook_code), "r"(&on_signal), "r"(&on_foreign_signal),
+               "r"(&on_host_call), "r"(&on_first_event));
 }
 
 inline bool on_signal(Thread* thread, ucontext_t* frame, siginfo_t* info, u64 fs) {

@@ -15,7 +15,7 @@ CHANGES = [
         if (!is_off(Protection::undumpable)) @""",
     ),
     (
-        "core/gates.hpp",
+        "core/gate_code.hpp",
         "wrpkru THREAD_NUMBER shl $View.shift, %rcx",
         """wrpkru
         testb $1, switches(%rip); jnz 8f
@@ -24,7 +24,7 @@ CHANGES = [
         7: THREAD_NUMBER
         shl $View.shift, %rcx""",
     ),
-    ("core/gates.hpp", "cmp View.rights(%rcx), %eax jne privbox_domain_refuse", "@\n8:"),
+    ("core/gate_code.hpp", "cmp View.rights(%rcx), %eax jne privbox_domain_refuse", "@\n8:"),
     ("core/code/install.hpp", "bool clean() {", "@ if (is_off(Protection::scan)) return true;"),
     (
         "start/host_code.hpp",
