@@ -15,6 +15,12 @@ Side ours(const char* name, const char* back_end, const char* mode = "off") {
   return {name, Build::privbox, {{"PRIVBOX_BATCH", back_end}, {"PRIVBOX_MODE", mode}}};
 }
 
+Server variant(Server server, const char* name, const char* program) {
+  server.name = name;
+  server.program = program;
+  return server;
+}
+
 std::vector<std::string> privbox_run(const Side& side) {
   std::vector<std::string> words{"privbox", "run", "--batch"};
   if (const std::string mode = side.setting("PRIVBOX_MODE"); mode != "auto") {
@@ -38,9 +44,16 @@ bool Side::is_boxed() const {
 
 const std::vector<Server>& known_servers() {
   constexpr size_t welcome_page_size = 615;
+  static const Server memcached{"memcached", memcached_launch, memcached_protocol,
+                                memcached_value_size};
+  static const Server redis{"redis", redis_launch, redis_protocol, redis_value_size};
   static const std::vector<Server> servers{
-      {"memcached", memcached_launch, memcached_protocol, memcached_value_size},
-      {"redis", redis_launch, redis_protocol, redis_value_size},
+      memcached,
+      variant(memcached, "memcached-1.6.38", "memcached-1.6.38"),
+      redis,
+      variant(redis, "redis-8.0", "redis-server-8.0"),
+      variant(redis, "valkey", "valkey-server"),
+      variant(redis, "valkey-9.1", "valkey-server-9.1"),
       {"nginx", nullptr, http_protocol, welcome_page_size},
       {"nginx_sendfile", nullptr, http_protocol, welcome_page_size, true},
   };
@@ -74,6 +87,7 @@ Launch launch_for(const Server& server, const Shape& shape, const Side& side,
   Launch launch = server.drop_in != nullptr
                       ? server.drop_in(side.build)
                       : nginx_launch(nginx, value_size(server, shape), server.sendfile);
+  if (!server.program.empty()) launch.command[0] = program_name(server.program, side.build);
   if (server.drop_in == nullptr && side.build == Build::privbox) {
     const std::vector<std::string> wrapper = privbox_run(side);
     launch.command.insert(launch.command.begin(), wrapper.begin(), wrapper.end());

@@ -36,6 +36,7 @@ struct Server {
   Protocol (*protocol)(size_t value_size);
   size_t value_size;
   bool sendfile = false;
+  std::string program{};  // of another version or a fork, which takes the same command line
 };
 
 const std::vector<Server>& known_servers();

@@ -14,7 +14,8 @@ namespace bench {
 
 const char* const usage = R"(usage: bench-batch [OPTION...]
 Measures requests per second of server CPU, and p99, over stock. All sides run at once.
-  --servers=LIST  of memcached, redis, nginx, nginx_sendfile (default: memcached,redis)
+  --servers=LIST  of memcached, memcached-1.6.38, redis, redis-8.0, valkey, valkey-9.1, nginx,
+                  nginx_sendfile (default: memcached,redis)
   --shapes=LIST   of 50, 1, 4, 200 (connections), pipelined (16 deep), large (100 KB values),
                   reconnect (a connection for each request); or all (default: 50)
   --sides=LIST    besides stock (default: again,default,uring,calls,boxed):

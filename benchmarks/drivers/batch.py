@@ -51,24 +51,27 @@ def nginx_option() -> str:
     return f"--nginx={unpacked('nginx') / 'usr/sbin/nginx'}"
 
 
-def measure(quick: bool, extra_sides: Sequence[str]) -> Results:
+def measure(servers: Sequence[str], quick: bool, extra_sides: Sequence[str]) -> Results:
     sides = "again,default,uring,calls"
     if not offers_uring():
         say("    skipped the side uring: io_uring is absent, off or filtered here")
         sides = sides.replace("uring,", "")
-    drop_ins = ",".join(SERVERS)
+    drop_ins = ",".join(name for name in servers if name in SERVERS)
     other_shapes = ",".join(shape for shape in SHAPES if shape != HEADLINE)
-    runs = [
-        (5, [f"--servers={drop_ins}", f"--sides={sides},boxed", *extra_sides]),
-        (5, ["--servers=nginx", f"--sides={sides}", *extra_sides]),
-        (3, ["--servers=nginx_sendfile", "--sides=again,default"]),
-        (3, [f"--servers={drop_ins},nginx", "--sides=again,default", f"--shapes={other_shapes}"]),
-    ]
+    runs = [(5, [f"--servers={drop_ins}", f"--sides={sides},boxed", *extra_sides])]
+    nginx = []
+    if "nginx" in servers:
+        nginx = [nginx_option()]
+        runs.append((5, ["--servers=nginx", f"--sides={sides}", *extra_sides]))
+        runs.append((3, ["--servers=nginx_sendfile", "--sides=again,default"]))
+    runs.append(
+        (3, [f"--servers={','.join(servers)}", "--sides=again,default", f"--shapes={other_shapes}"])
+    )
     results: Results = {}
     for starts, options in runs:
         say(f"    measured: batch, {' '.join(options)}")
         effort = ["--starts=1", "--rounds=6"] if quick else [f"--starts={starts}"]
-        for server, shapes in compare([nginx_option(), *effort, *options]).items():
+        for server, shapes in compare([*nginx, *effort, *options]).items():
             results.setdefault(server, {}).update(shapes)
     return results
 
@@ -99,15 +102,17 @@ def project(
     }
 
 
-def collect(quick: bool, use_guest: bool, preloads: Sequence[str]) -> dict[str, Any]:
+def collect(
+    servers: Sequence[str], quick: bool, use_guest: bool, preloads: Sequence[str]
+) -> dict[str, Any]:
     extra_sides = [f"--preload={preload}" for preload in preloads]
     machine = projection.this_machine()
-    measured = measure(quick, extra_sides)
+    measured = measure(servers, quick, extra_sides)
     results: dict[str, Any] = {"machine": describe_machine(), "measured": measured}
     if not use_guest:
         return results
     say("    emulated: batch")
-    counted = count_in_guest(list(SERVERS), extra_sides)
+    counted = count_in_guest([name for name in servers if name in SERVERS], extra_sides)
     crossings = {"this CPU": machine.crossing_ns, "slow": projection.slow_crossing_ns()}
     speedups = {
         server: {

@@ -14,16 +14,17 @@ from typing import Any
 from harness.common import BUILD, check_instruction_clock, run_main, say
 from harness.demo.box import describe_cpu
 from harness.measure import footprint
-from harness.servers import SERVERS
+from harness.servers import DEFAULT_SERVERS, SERVERS
 
 from . import batch, costs, domain, projection, report, runs, vault
 from .programs import measure_programs
 from .runs import Results, calls_command, servers_command
 
 IN_PROCESS = ("getppid", "read_write", "sqlite")
-SERVED = ("io_server", *SERVERS)
+SERVED = ("io_server", *DEFAULT_SERVERS)
 BOXED = (*IN_PROCESS, *SERVED, "programs", "auto")
 WORKLOADS = ("batch", *BOXED, "costs", "domain", "vault")
+ONLY_WHEN_NAMED = [name for name in SERVERS if name not in DEFAULT_SERVERS]
 
 
 @dataclasses.dataclass
@@ -123,7 +124,7 @@ def collect(plan: Plan, use_guest: bool) -> dict[str, Any]:
     }
     starts = 3 if plan.quick else 21
     results["footprint"] = {
-        name: footprint(name, starts) for name in SERVERS if name in plan.workloads
+        name: footprint(name, starts) for name in DEFAULT_SERVERS if name in plan.workloads
     }
     if "programs" in plan.workloads:
         results["programs"] = measure_programs(1 if plan.quick else 3)
@@ -147,7 +148,12 @@ def collect(plan: Plan, use_guest: bool) -> dict[str, Any]:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="tools/bench", description=__doc__)
     add = parser.add_argument
-    add("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; default: all")
+    add(
+        "workloads",
+        nargs="*",
+        metavar="WORKLOAD",
+        help=f"of {', '.join(WORKLOADS)} (default: all), and {', '.join(ONLY_WHEN_NAMED)}",
+    )
     add("--quick", action="store_true", help="short runs, with rough figures")
     add("--no-guest", action="store_true", help="leave out the emulated and projected figures")
     add("--scale", type=int, default=1, metavar="N", help="N times each size of costs")
@@ -161,14 +167,16 @@ def main() -> int:
     )
     add("--output", type=Path, default=BUILD / "bench", metavar="DIR", help="default: build/bench")
     options = parser.parse_intermixed_args()
-    if unknown := set(options.workloads) - set(WORKLOADS):
+    if unknown := set(options.workloads) - {*WORKLOADS, *ONLY_WHEN_NAMED}:
         parser.error(f"there is no workload named {unknown.pop()!r}")
     workloads = options.workloads or WORKLOADS
     if options.scale < 1:
         parser.error("--scale takes a number from 1 up")
     if options.scale != 1 and "costs" not in workloads:
         parser.error("--scale sets the sizes of the workload costs, so name that too")
-    if options.preload and "batch" not in workloads:
+    batched = [*DEFAULT_SERVERS, "nginx"] if "batch" in workloads else []
+    batched += [name for name in ONLY_WHEN_NAMED if name in workloads]
+    if options.preload and not batched:
         parser.error("--preload adds a side to the workload batch, so name that too")
     try:
         options.output.mkdir(parents=True, exist_ok=True)
@@ -177,8 +185,10 @@ def main() -> int:
     boxed = [name for name in workloads if name in BOXED]
     plan = Plan(boxed, options.output, options.quick)
     results: dict[str, Any] = {}
-    if "batch" in workloads:
-        results["batch"] = batch.collect(options.quick, not options.no_guest, options.preload)
+    if batched:
+        results["batch"] = batch.collect(
+            batched, options.quick, not options.no_guest, options.preload
+        )
     if boxed:
         results |= collect(plan, not options.no_guest)
     cost_rows = []

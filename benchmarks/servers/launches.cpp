@@ -4,13 +4,10 @@
 #include "protocols.hpp"
 
 namespace bench {
-namespace {
 
 std::string program_name(const std::string& server, Build build) {
   return server + (build == Build::stock ? "-stock" : "-privbox");
 }
-
-}  // namespace
 
 // Only root is asked for a user. Staying root keeps the signal that ends the child with us.
 Launch memcached_launch(Build build) {

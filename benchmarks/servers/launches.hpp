@@ -10,6 +10,8 @@ namespace bench {
 
 enum class Build { stock, privbox };
 
+std::string program_name(const std::string& server, Build build);
+
 Launch memcached_launch(Build build);
 Launch redis_launch(Build build);
 

@@ -2,7 +2,6 @@
 # shellcheck shell=bash disable=SC2034
 # How integrations/build-server builds memcached.
 
-version=1.6.18
 drop_in_directory=.
 programs=(memcached memcached-debug)
 

@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: MIT */
-/* Redis's event loop: batched, and in a box, as its I/O threads are. */
+/* The event loop of Redis and of Valkey: batched, and in a box, as its I/O threads are. */
 #ifndef PRIVBOX_LOOP_H
 #define PRIVBOX_LOOP_H
 
@@ -15,6 +15,9 @@ void privbox_loop_run(struct aeEventLoop* loop);
 
 /* As IOThreadMain(). */
 void* privbox_io_thread(void* id);
+
+/* Offers an accepted socket for batching. */
+void privbox_loop_add(int fd);
 
 /* As write() and writev(). */
 ssize_t privbox_loop_write(int fd, const void* data, size_t size);

@@ -10,6 +10,15 @@ from harness.measure import system_calls_in_mode_user
 from harness.servers import SERVERS
 
 MODE = os.environ.get("TEST_MODE", "user")
+# tools/check-release names each of the servers that are not built by default.
+MEMCACHED = os.environ.get("TEST_SERVER", "memcached")
+REDIS = os.environ.get("TEST_SERVER", "redis")
+# What makes the threads take the sockets at once, whatever the load.
+IO_THREADS = ["--io-threads", "2"] + {
+    "redis": ["--io-threads-do-reads", "yes"],
+    "valkey": ["--events-per-io-thread", "0"],
+    "valkey-9.1": ["--io-threads-always-active", "yes"],
+}.get(REDIS, [])
 
 
 class ServerChecks:

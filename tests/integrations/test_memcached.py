@@ -8,16 +8,16 @@ import time
 import unittest
 
 from batch_checks import certificate_and_key, with_tls
-from server_checks import MODE, HostChecks, ServerChecks
+from server_checks import MEMCACHED, MODE, HostChecks, ServerChecks
 
 from harness.measure import footprint
-from harness.servers import Memcached
+from harness.servers import SERVERS
 
 SET = b"set key 0 0 5\r\nvalue\r\n"
 
 
 class MemcachedTest(HostChecks, unittest.TestCase):
-    name = "memcached"
+    name = MEMCACHED
 
     def test_adds_at_most_16_mib(self):
         sides = footprint(self.name, 1)
@@ -25,7 +25,7 @@ class MemcachedTest(HostChecks, unittest.TestCase):
 
 
 class DropPrivilegesTest(ServerChecks, unittest.TestCase):
-    name = "memcached"
+    name = MEMCACHED
 
     def start_filtered(self, *options):
         return self.start("-o", "drop_privileges", *options)
@@ -45,7 +45,7 @@ class DropPrivilegesTest(ServerChecks, unittest.TestCase):
         self.assertGreater(self.assert_ends_boxed(server)["gate_calls"], requests)
 
     def test_daemon_stays_boxed(self):
-        server = Memcached(MODE, ["-d", "-A", "-o", "drop_privileges"])
+        server = SERVERS[self.name](MODE, ["-d", "-A", "-o", "drop_privileges"])
         self.addCleanup(server.__exit__)
         self.assertEqual(server.process.wait(120), 0, server.log())
         for _ in range(1200):
@@ -87,7 +87,7 @@ class DropPrivilegesTest(ServerChecks, unittest.TestCase):
         # As root it would become nobody, who may not be able to read the build directory.
         files = f"ssl_chain_cert={certificate},ssl_key={key}"
 
-        class Secure(Memcached):
+        class Secure(SERVERS[self.name]):
             def connect(self):
                 return with_tls(super().connect())
 

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: MIT
 """memcached's features, with each back end of the batching loop."""
 
+import re
 import signal
 import socket
 import struct
@@ -11,18 +12,21 @@ from batch_checks import (
     BatchChecks,
     certificate_and_key,
     connect_locally,
+    eventually,
     receive_until,
     with_tls,
 )
+from server_checks import MEMCACHED
 
-from harness.servers import LOOPBACK, PATIENCE_SECONDS, Memcached, free_port
+from harness.servers import LOOPBACK, PATIENCE_SECONDS, SERVERS, free_port
 
 # As root it would become nobody, who cannot reach the tests' files.
 SAME_USER = ("-u", "root")
+CROWD = 600
 
 
 class MemcachedChecks(BatchChecks):
-    name = "memcached"
+    name = MEMCACHED
 
     def store(self, key, value):
         return b"set %s 0 0 %d\r\n%s\r\n" % (key, len(value), value), b"STORED\r\n"
@@ -34,7 +38,7 @@ class MemcachedChecks(BatchChecks):
         certificate, key = certificate_and_key()
         plain = free_port()
 
-        class Secure(Memcached):
+        class Secure(SERVERS[self.name]):
             def connect(self):
                 return with_tls(super().connect())
 
@@ -60,7 +64,7 @@ class MemcachedChecks(BatchChecks):
     def test_unix_socket(self):
         path = self.directory / "socket"
 
-        class Local(Memcached):
+        class Local(SERVERS[self.name]):
             def arguments(self):
                 return [*SAME_USER, "-s", str(path)]
 
@@ -100,6 +104,28 @@ class MemcachedChecks(BatchChecks):
             connection.sendall(b"lru_crawler metadump all\r\n")
             self.assertEqual(receive_until(connection, b"END\r\n").count(b"key=key"), ROUNDS)
             self.exchange(connection, *self.fetch(b"key0", b"value"))
+        self.assert_ends_batched(server)
+
+    def test_values_come_back_from_extstore(self):
+        options = f"ext_page_size=8,ext_wbuf_size=2,ext_path={self.directory}/store:64m"
+        options += ",ext_item_size=512,ext_item_age=1,ext_recache_rate=0,ext_max_sleep=10000"
+        server = self.start(*SAME_USER, "-o", options)
+        values = {b"key%d" % number: b"%4d" % number * 250 for number in range(CROWD)}
+
+        def stat(name):
+            return int(re.search(rb"%s (\d+)" % name, server.ask(b"stats\r\n", b"END\r\n"))[1])
+
+        # More at once than a wait returns, each with a second request behind the one that waits.
+        crowd = [self.enterContext(server.connect()) for _ in values]
+        for connection, item in zip(crowd, values.items(), strict=True):
+            self.exchange(connection, *self.store(*item))
+        eventually(lambda: stat(b"extstore_objects_written") == CROWD)
+        for _ in range(2):
+            for connection, item in zip(crowd, values.items(), strict=True):
+                connection.sendall(self.fetch(*item)[0])
+        for connection, item in zip(crowd, values.items(), strict=True):
+            self.exchange(connection, b"", 2 * self.fetch(*item)[1])
+        self.assertEqual(stat(b"get_extstore"), 2 * CROWD)
         self.assert_ends_batched(server)
 
 

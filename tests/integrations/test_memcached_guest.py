@@ -6,12 +6,14 @@ import sys
 import unittest
 from pathlib import Path
 
+from server_checks import MEMCACHED
+
 from harness.common import guest_command, module_command
 
 
 class MemcachedGuestTest(unittest.TestCase):
     def test_demo(self):
-        command = module_command("demo.box", "memcached", "--requests=4000")
+        command = module_command("demo.box", MEMCACHED, "--requests=4000")
         output = subprocess.check_output(command, text=True)
         print(output)
         self.assertRegex(output, r"through the gate +0.00% +(99|100)\.\d\d%")
@@ -19,7 +21,15 @@ class MemcachedGuestTest(unittest.TestCase):
 
     def test_drop_privileges(self):
         script = Path(__file__).with_name("test_memcached.py")
-        command = ["env", "TEST_MODE=kernel", sys.executable, "-B", script, "DropPrivilegesTest"]
+        command = [
+            "env",
+            "TEST_MODE=kernel",
+            f"TEST_SERVER={MEMCACHED}",
+            sys.executable,
+            "-B",
+            script,
+            "DropPrivilegesTest",
+        ]
         subprocess.run(guest_command(command), check=True)
 
 

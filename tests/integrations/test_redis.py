@@ -3,16 +3,16 @@
 
 import unittest
 
-from server_checks import HostChecks
+from server_checks import IO_THREADS, REDIS, HostChecks
 
 from harness.demo.box import check_boxed
 
 
 class RedisTest(HostChecks, unittest.TestCase):
-    name = "redis"
+    name = REDIS
 
     def test_io_threads_go_through_the_gate(self):
-        counts = self.traced("--io-threads", "2", "--io-threads-do-reads", "yes")
+        counts = self.traced(*IO_THREADS)
         self.assertGreater(counts.system_calls, 2 * counts.requests)
         check_boxed(counts)
 

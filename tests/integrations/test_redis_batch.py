@@ -2,13 +2,16 @@
 """Redis's promises and features, with each back end of the batching loop."""
 
 import contextlib
+import itertools
 import os
 import signal
 import socket
+import threading
 import unittest
 from concurrent.futures import ThreadPoolExecutor
 
 from batch_checks import (
+    ROUNDS,
     BatchChecks,
     certificate_and_key,
     connect_locally,
@@ -17,6 +20,7 @@ from batch_checks import (
     receive_until,
     with_tls,
 )
+from server_checks import IO_THREADS, REDIS
 
 from harness.servers import LOOPBACK, PATIENCE_SECONDS, free_port
 
@@ -24,12 +28,17 @@ CLIENTS = 8
 WRITES = 40
 
 
+def only_for(*names):
+    """Leaves the test out for the other servers, which do not have what it tests."""
+    return lambda test: test if REDIS in names else None
+
+
 def info(server):
     return server.ask(b"INFO\r\n", b"\r\n\r\n")
 
 
 class RedisChecks(BatchChecks):
-    name = "redis"
+    name = REDIS
 
     def store(self, key, value):
         return b"SET %s %s\r\n" % (key, b'"%s"' % value), b"+OK\r\n"
@@ -100,12 +109,56 @@ class RedisChecks(BatchChecks):
         self.converse(lambda: connect_locally(path))
         self.assert_ends_batched(server)
 
-    def test_io_threads(self):
+    @only_for("redis")
+    def test_io_threads_leave_the_rest_batched(self):
         for reads in ("no", "yes"):
             server = self.start("--io-threads", "2", "--io-threads-do-reads", reads)
             server.load(5000)
             self.assertRegex(info(server), rb"io_threaded_writes_processed:[1-9]")
             self.assert_ends_batched(server)
+
+    @only_for("redis-8.0", "valkey", "valkey-9.1")
+    def test_io_threads_end_batching(self):
+        server = self.start(*IO_THREADS)
+        server.load(5000)
+        self.assertRegex(info(server), rb"io_threaded_writes_processed:[1-9]")
+        # Redis 8 moves a blocked client to the main thread, here with its next request on the way.
+        with server.connect() as blocked:
+            for _ in range(ROUNDS):
+                blocked.sendall(b"BLPOP list 0\r\n")
+                blocked.sendall(b"PING\r\n")
+                server.ask(b"RPUSH list x\r\n")
+                self.exchange(blocked, b"", b"*2\r\n$4\r\nlist\r\n$1\r\nx\r\n+PONG\r\n")
+        self.assertEqual(server.stop()["batched_calls"], 0)
+
+    @only_for("valkey-9.1")
+    def test_io_threads_come_and_go_under_load(self):
+        server = self.start("--io-threads-always-active", "yes")
+        done = threading.Event()
+
+        def count(client):
+            with server.connect() as connection:
+                for number in itertools.count(1):
+                    self.exchange(connection, b"INCR counter%d\r\n" % client, b":%d\r\n" % number)
+                    if done.is_set():
+                        return
+
+        def counter():
+            return int(server.ask(b"INCRBY counter0 0\r\n")[1:])
+
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            clients = pool.map(count, range(CLIENTS))
+            try:
+                for threads in (1, 2, 1, 3, 2, 1):
+                    reply = server.ask(b"CONFIG SET io-threads %d\r\n" % threads)
+                    self.assertEqual(reply, b"+OK\r\n")
+                    goal = counter() + WRITES
+                    eventually(lambda goal=goal: counter() >= goal)
+            finally:
+                done.set()
+            list(clients)
+        self.assertRegex(info(server), rb"io_threaded_writes_processed:[1-9]")
+        self.assert_ends_batched(server)
 
     def test_daemon(self):
         self.check_daemon("--daemonize", "yes", "--pidfile")

@@ -57,6 +57,12 @@ logged() {
   die "$1 failed. Its whole output is in $log"
 }
 
+# server_row NAME prints that server's row of integrations/servers.txt, or fails.
+server_row() { awk -v name="$1" '/^[a-z]/ && $1 == name' "$root/integrations/servers.txt" | grep .; }
+
+# server_target NAME prints the target that builds both sides of that server, or fails.
+server_target() { server_row "$1" | awk '{ print $5 "-privbox" }' | grep .; }
+
 # The kernel is the longest build, so it runs beside the others.
 start_kernel_build() {
   mkdir -p "$build"

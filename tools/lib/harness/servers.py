@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: MIT
-"""Starts memcached and Redis on loopback, and loads them with their usual clients."""
+"""Starts the servers on loopback, and loads them with their usual clients."""
 
 import abc
 import os
@@ -11,9 +11,9 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from .common import HarnessError, batch_variables, built, environment, read_stats
+from .common import ROOT, HarnessError, batch_variables, built, environment, read_stats
 
 LOOPBACK = "127.0.0.1"
 PATIENCE_SECONDS = 120  # an emulated guest on a busy host is slow
@@ -46,6 +46,7 @@ class Server(abc.ABC):
     `batch` is a value of PRIVBOX_BATCH. Whatever counts the box's calls needs "off".
     """
 
+    name: str
     program: str
     client: str
     greeting: tuple[bytes, bytes]
@@ -94,6 +95,14 @@ class Server(abc.ABC):
             os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
         self._scratch.cleanup()
+
+    @classmethod
+    def package(cls) -> str:
+        return cls.name.partition("-")[0]
+
+    @classmethod
+    def tree(cls, side: str = "stock") -> Path:
+        return built(f"servers/{cls.name}/{side}")
 
     @abc.abstractmethod
     def arguments(self) -> list[str]: ...
@@ -179,7 +188,7 @@ def checked_memcaslap_requests(report: str) -> int:
 
 
 class Memcached(Server):
-    program = "memcached"
+    name = program = "memcached"
     client = "memcaslap, 16 connections, every get verified"
     greeting = (b"version\r\n", b"VERSION ")
 
@@ -199,6 +208,7 @@ class Memcached(Server):
 
 
 class Redis(Server):
+    name = "redis"
     program = "redis-server"
     client = "redis-benchmark -t ping,get,set,incr -c 50"
     greeting = (b"PING\r\n", b"+PONG")
@@ -213,7 +223,7 @@ class Redis(Server):
     def load(self, requests: int) -> int:
         each = requests // self.TESTS
         self.ask(b"FLUSHALL\r\n")
-        client = built("servers/redis/stock/src/redis-benchmark")
+        client = self.tree() / f"src/{self.package()}-benchmark"
         address = ["-h", LOOPBACK, "-p", str(self.port)]
         run_client([client, *address, "-t", "ping,get,set,incr", "-c", "50", "-n", str(each), "-q"])
         # redis-benchmark fails on an error reply. The counter shows a lost or repeated command.
@@ -223,4 +233,24 @@ class Redis(Server):
         return each * self.TESTS
 
 
-SERVERS: dict[str, type[Memcached] | type[Redis]] = {"memcached": Memcached, "redis": Redis}
+class Row(NamedTuple):
+    name: str
+    version: str
+    family: str
+    patch: str
+    program: str
+    built: str
+
+
+def read_rows() -> list[Row]:
+    lines = (ROOT / "integrations/servers.txt").read_text().splitlines()
+    return [Row(*line.split()) for line in lines if line[:1].isalpha()]
+
+
+ROWS = read_rows()
+FAMILIES = {"memcached": Memcached, "redis": Redis}
+SERVERS: dict[str, type[Server]] = {
+    row.name: type(row.name, (FAMILIES[row.family],), {"name": row.name, "program": row.program})
+    for row in ROWS
+}
+DEFAULT_SERVERS = [row.name for row in ROWS if row.built == "all"]

@@ -5,7 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
-from harness.common import built
+from harness.servers import Server
 
 from .units import Flaky, Unit
 
@@ -22,6 +22,7 @@ QUICK = {
     "ring 0": "binary-get incrdecr noreply tls:ssl_ports".split(),
 }
 FULL = {"ring 0": [*PROTOCOL, "daemonize", "misbehave", "shutdown"]}
+RENAMED: dict[str, str] = {}
 # These start no server, or end it by SIGKILL or seccomp, so they have no counts.
 WITHOUT_COUNTS = {"line-lengths", "daemonize", "misbehave"}
 FLAKY_ON_STOCK: dict[str, Flaky] = {}
@@ -32,8 +33,8 @@ def passed_tests(output: str) -> list[str]:
     return re.findall(r"^ok (\d+)(?!\d| # skip| # SKIP)", output, re.M)
 
 
-def units() -> list[Unit]:
-    scripts = sorted(path.stem for path in built("servers/memcached/stock/t").glob("*.t"))
+def units(server: type[Server]) -> list[Unit]:
+    scripts = sorted(path.stem for path in server.tree().glob("t/*.t"))
     commands: dict[str, tuple[str, ...]] = {"testapp": ("./testapp",)} | {
         name: ("prove", "--verbose", f"t/{name}.t") for name in scripts
     }
@@ -48,8 +49,8 @@ def units() -> list[Unit]:
     return [Unit(name, command, passed_tests) for name, command in (plain | with_tls).items()]
 
 
-def stage(side: str, tree: Path, _: list[Unit]) -> None:
-    source = built(f"servers/memcached/{side}")
+def stage(server: type[Server], side: str, tree: Path, _: list[Unit]) -> None:
+    source = server.tree(side)
     shutil.copytree(source / "t", tree / "t")
     shutil.copytree(source / "doc", tree / "doc")
     for program in ("memcached-debug", "testapp", "timedrun"):

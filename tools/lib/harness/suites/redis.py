@@ -1,16 +1,18 @@
 # SPDX-License-Identifier: MIT
-"""The units of Redis's own suites: runtest, and those for modules, cluster and Sentinel."""
+"""The units of Redis's and Valkey's suites: runtest, modules, cluster and Sentinel."""
 
 import re
 import shutil
 import subprocess
 from pathlib import Path
 
-from harness.common import built
+from harness.servers import Server
 
 from .units import Flaky, Unit
 
 IO_THREADS = ("--config", "io-threads", "2", "--config", "io-threads-do-reads", "yes")
+# Valkey's own switch also keeps the threads at work under a light load.
+VALKEY_IO_THREADS = ("--io-threads",)
 WITH_IO_THREADS = ["unit/type/string", "unit/pubsub", "unit/networking", "integration/logging"]
 WITH_TLS = ["unit/tls", "unit/type/incr", "unit/auth", "integration/replication-2"]
 
@@ -30,6 +32,8 @@ FULL = {
         integration/block-repl integration/logging unit/moduleapi/fork
         threads:unit/pubsub""".split()
 }
+# The names that the units above have in later versions.
+RENAMED = {"unit/cluster-scripting": "unit/cluster/scripting"}
 WITHOUT_COUNTS: set[str] = set()
 FLAKY_ON_STOCK: dict[str, Flaky] = {}
 
@@ -49,13 +53,32 @@ def runtest(name: str, unit: str, *options: str) -> Unit:
     return Unit(name, (*command, *options, "--single", unit), passed_tests)
 
 
-def units() -> list[Unit]:
-    source = built("servers/redis/stock")
-    helper = (source / "tests/test_helper.tcl").read_text()
-    names = helper.partition("set ::all_tests {")[2].partition("}")[0].split()
-    names += re.findall(r"--single (\S+)", (source / "runtest-moduleapi").read_text())
-    found = [runtest(name, name) for name in names]
-    found += [runtest(f"threads:{name}", name, *IO_THREADS) for name in WITH_IO_THREADS]
+def runtest_units(source: Path) -> list[str]:
+    """Redis 7 lists its units and later versions their directories, as Valkey does for modules."""
+    tests = source / "tests"
+    helper = (tests / "test_helper.tcl").read_text()
+
+    def listed(variable: str) -> list[str]:
+        return helper.partition(f"set {variable} {{")[2].partition("}")[0].split()
+
+    def found_in(*directories: str) -> list[str]:
+        return sorted(
+            f"{name}/{path.stem}" for name in directories for path in tests.glob(f"{name}/*.tcl")
+        )
+
+    modules = re.findall(r"--single (\S+)", (source / "runtest-moduleapi").read_text())
+    return (
+        listed("::all_tests")
+        + found_in(*listed("test_dirs"))
+        + (modules or found_in("unit/moduleapi"))
+    )
+
+
+def units(server: type[Server]) -> list[Unit]:
+    source = server.tree()
+    threads = VALKEY_IO_THREADS if server.package() == "valkey" else IO_THREADS
+    found = [runtest(name, name) for name in runtest_units(source)]
+    found += [runtest(f"threads:{name}", name, *threads) for name in WITH_IO_THREADS]
     found += [runtest(f"tls:{name}", name, "--tls") for name in WITH_TLS]
     for suite in ("cluster", "sentinel"):
         for script in sorted((source / "tests" / suite / "tests").glob("*.tcl")):
@@ -64,29 +87,29 @@ def units() -> list[Unit]:
     return found
 
 
-def make_certificates(tree: Path, script: Path) -> None:
+def make_certificates(tree: Path, script: Path, package: str) -> None:
     """The script keeps the files that it finds, and would search a minute for a group."""
     directory = tree / "tests/tls"
     directory.mkdir(exist_ok=True)
     group = ["-genparam", "-algorithm", "DH", "-pkeyopt", "group:ffdhe2048"]
     for command in (
-        ["openssl", "genpkey", *group, "-out", str(directory / "redis.dh")],
+        ["openssl", "genpkey", *group, "-out", str(directory / f"{package}.dh")],
         ["openssl", "genrsa", "-out", str(directory / "ca.key"), "2048"],
         ["bash", str(script)],
     ):
         subprocess.run(command, cwd=tree, capture_output=True, check=True)
 
 
-def stage(side: str, tree: Path, selected: list[Unit]) -> None:
-    source = built(f"servers/redis/{side}")
+def stage(server: type[Server], side: str, tree: Path, selected: list[Unit]) -> None:
+    source, package = server.tree(side), server.package()
     shutil.copytree(source / "tests", tree / "tests", ignore=shutil.ignore_patterns("*.xo", "*.c"))
     (tree / "src").mkdir()
-    for program in ("redis-server", "redis-cli", "redis-benchmark"):
-        shutil.copy(source / "src" / program, tree / "src")
-    for alias in ("redis-sentinel", "redis-check-aof", "redis-check-rdb"):
-        (tree / "src" / alias).symlink_to("redis-server")
+    for program in ("server", "cli", "benchmark"):
+        shutil.copy(source / f"src/{package}-{program}", tree / "src")
+    for alias in ("sentinel", "check-aof", "check-rdb"):
+        (tree / f"src/{package}-{alias}").symlink_to(f"{package}-server")
     # The suite has Sentinel watch a master that is not there. Keep that on loopback.
     sentinel = tree / "tests/sentinel/tests/includes/sentinel.conf"
     sentinel.write_text(sentinel.read_text().replace("10.0.0.1 30000", "127.0.0.1 1"))
     if any(unit.name.startswith("tls:") for unit in selected):
-        make_certificates(tree, source / "utils/gen-test-certs.sh")
+        make_certificates(tree, source / "utils/gen-test-certs.sh", package)

@@ -26,12 +26,14 @@ from harness.common import (
     module_command,
     run_main,
 )
+from harness.servers import ROWS, SERVERS
 from harness.uring import offers_uring
 
 from . import memcached, redis
 from .units import Flaky, Outcome, Setting, Unit, cancelled, require_isolation, run_unit
 
-SUITES = {"memcached": memcached, "redis": redis}
+FAMILIES = {"memcached": memcached, "redis": redis}
+SUITES = {row.name: FAMILIES[row.family] for row in ROWS}
 MODES = ("off", "user", "kernel")
 BACK_ENDS = ("uring", "calls", "off")
 SHOWN_LINES = 30
@@ -116,10 +118,11 @@ def compare(unit: Unit, stages: Path, demand: Demand, logs: Path) -> Result:
 
 
 def select(suite: ModuleType, options: argparse.Namespace) -> list[Unit]:
-    known: dict[str, Unit] = {unit.name: unit for unit in suite.units()}
+    known: dict[str, Unit] = {unit.name: unit for unit in suite.units(SERVERS[options.name])}
     ring = "ring 0" if options.mode == "kernel" else "ring 3"
     preset = (suite.QUICK if options.quick else suite.FULL).get(ring, known)
-    names = options.units or preset
+    renamed = {old: new for old, new in suite.RENAMED.items() if new in known}
+    names = options.units or [renamed.get(name, name) for name in preset]
     if unknown := [name for name in names if name not in known]:
         raise HarnessError(f"no unit is named {unknown[0]}. --list shows the names.")
     return [known[name] for name in names]
@@ -152,7 +155,7 @@ def run_suite(suite: ModuleType, units: list[Unit], options: argparse.Namespace)
     with tempfile.TemporaryDirectory(prefix="privbox-suite-") as scratch:
         stages = Path(scratch)
         for side in ("stock", "privbox"):
-            suite.stage(side, stages / side, units)
+            suite.stage(SERVERS[options.name], side, stages / side, units)
         pool = concurrent.futures.ThreadPoolExecutor(options.jobs)
         try:
             names = {}
