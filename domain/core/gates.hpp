@@ -13,8 +13,10 @@ inline constexpr i64 kLetThrough = kRestart;  // from on_host_call: the call is 
 
 struct Thread;
 
+// NOLINTBEGIN(bugprone-macro-parentheses): it is a declaration
 #define PRIVBOX_LABEL(declaration, name) \
   [[gnu::visibility("hidden")]] declaration asm("privbox_domain_" #name)
+// NOLINTEND(bugprone-macro-parentheses)
 
 // From the host only, with signals blocked.
 PRIVBOX_LABEL(void set_rights(u32 rights), set_rights);

@@ -20,8 +20,10 @@ struct Running {
 
 constinit inline Running running{};
 
+// NOLINTBEGIN(bugprone-macro-parentheses): it is a declaration
 #define PRIVBOX_ENTRY(declaration, name) \
   [[gnu::visibility("hidden")]] inline declaration asm("privbox_domain_" #name)
+// NOLINTEND(bugprone-macro-parentheses)
 PRIVBOX_ENTRY(bool on_signal(Thread* thread, ucontext_t* frame, siginfo_t* info, u64 fs),
               on_signal);
 PRIVBOX_ENTRY(void on_foreign_signal(int number, siginfo_t* info, ucontext_t* frame),

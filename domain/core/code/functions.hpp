@@ -65,7 +65,7 @@ class Functions {
   // Empty if no function is known there.
   Range around(u64 address) const {
     const Range function = index_ != 0 ? search_index(address) : search_entries(address);
-    return function.size() != 0 ? function : search_go_table(address);
+    return !function.empty() ? function : search_go_table(address);
   }
 
  private:

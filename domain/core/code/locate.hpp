@@ -64,8 +64,8 @@ inline u64 locate_instruction(const Code& code, const Functions& functions, u64 
   Range function = functions.around(address);
   const bool described = code.span.contains(function.start);
   if (!described) function = saved_before(code, address);
-  if (function.size() == 0) function = called_before(code, address);
-  if (function.size() == 0) return 0;
+  if (function.empty()) function = called_before(code, address);
+  if (function.empty()) return 0;
   function.end = std::min(function.end, code.span.end);
   Range last;  // of the instructions that start no later
   bool has_data = false;

@@ -139,7 +139,7 @@ inline i64 rule_confined_access(Call& call) {
 }
 
 inline i64 rule_confined_readlink(Call& call) {
-  const int index = paths_of(call).first.path;
+  const int index = static_cast<u8>(paths_of(call).first.path);
   i64 result = 0;
   const char* path = freeze_path(call, index, result);
   if (path == nullptr) return result;
