@@ -126,8 +126,8 @@ struct Callback<Returned(Parameters...), std::index_sequence<kIndices...>> {
     // NOLINTNEXTLINE(bugprone-sizeof-expression): a result may be a pointer
     alignas(Stored) unsigned char result[sizeof(Stored)];
   };
-  static_assert(sizeof(Packet) <= kMaxPacket && alignof(Packet) <= 64,
-                "A callback's arguments and result can have 2 KiB together.");
+  static_assert(sizeof(Packet) <= kMaxPacket, "A callback's arguments and result can have 2 KiB.");
+  static_assert(alignof(Packet) <= 64, "A callback's arguments can be aligned to 64 bytes.");
 
   template <class Callable>
   static Result<Pointer> add(u64 domain, KeptList& kept, Callable callable) {
