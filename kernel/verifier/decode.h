@@ -258,4 +258,15 @@ PRIVBOX_LOCAL __u32 privbox_registers(const struct privbox_insn *insn, __u32 use
 	return set;
 }
 
+PRIVBOX_LOCAL int privbox_matches(const __u8 *code, __u32 size, __u32 at, const __u8 *bytes,
+				  __u32 count)
+{
+	__u32 i;
+
+	for (i = 0; i < count; i++)
+		if (at + i >= size || code[at + i] != bytes[i])
+			return 0;
+	return 1;
+}
+
 #endif /* PRIVBOX_DECODE_H */

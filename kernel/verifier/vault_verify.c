@@ -45,18 +45,8 @@ PRIVBOX_LOCAL struct privbox_verdict privbox_vault_say(enum privbox_outcome outc
 	return verdict;
 }
 
-PRIVBOX_LOCAL int privbox_vault_matches(const struct privbox_vault_code *code, __u32 at,
-					const __u8 *bytes, __u32 count)
-{
-	__u32 i;
-
-	for (i = 0; i < count; i++)
-		if (at + i >= code->size || code->bytes[at + i] != bytes[i])
-			return 0;
-	return 1;
-}
-
-#define VAULT_MATCHES(code, at, bytes) privbox_vault_matches(code, at, bytes, sizeof(bytes))
+#define VAULT_MATCHES(code, at, wanted) \
+	privbox_matches((code)->bytes, (code)->size, at, wanted, sizeof(wanted))
 
 /* The functions that return a string return the rule that is broken, or NULL. */
 PRIVBOX_LOCAL const char *privbox_vault_check_operand(const struct privbox_insn *insn, __u32 prefix)

@@ -91,18 +91,7 @@ PRIVBOX_LOCAL int privbox_blame(struct privbox_walk *w, __u32 number, const char
 
 /* Recognising units */
 
-PRIVBOX_LOCAL int privbox_matches(const struct privbox_walk *w, __u32 at, const __u8 *bytes,
-				  __u32 count)
-{
-	__u32 i;
-
-	for (i = 0; i < count; i++)
-		if (at + i >= w->size || w->code[at + i] != bytes[i])
-			return 0;
-	return 1;
-}
-
-#define PRIVBOX_MATCHES(w, at, bytes) privbox_matches(w, at, bytes, sizeof(bytes))
+#define PRIVBOX_MATCHES(w, at, bytes) privbox_matches((w)->code, (w)->size, at, bytes, sizeof(bytes))
 
 /* Whether @insn is @opcode with 64-bit operands. */
 PRIVBOX_LOCAL int privbox_is_wide(const struct privbox_insn *insn, __u32 opcode)
