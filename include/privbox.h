@@ -46,7 +46,12 @@ void privbox_get_stats(struct privbox_stats* stats);
 /* Saves all the code translated so far, for `privbox verify`. Returns 0 or -errno. */
 int privbox_save_image(const char* path);
 
-/* The rest serves the macros above. */
+/* The rest serves the macros above. The variable has the runtime start before main. */
+#ifndef PRIVBOX_STARTS_ON_DEMAND
+/* NOLINTNEXTLINE(misc-definitions-in-headers) */
+__attribute__((weak, visibility("hidden"))) char privbox_h_is_included = 1;
+#endif
+
 int privbox_load_address(void (*function)(void));
 int privbox_begin_box(void);
 void privbox_end_box(const int* scope);

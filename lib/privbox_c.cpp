@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: MIT
 // privbox::c: the runtime, with its interface for C and for shared libraries.
+#define PRIVBOX_STARTS_ON_DEMAND
 #include <privbox.h>
 
 #include <privbox.hpp>
@@ -8,9 +9,15 @@
 
 namespace jit = privbox::jit;
 
+extern "C" [[gnu::weak, gnu::visibility("hidden")]] char privbox_h_is_included;
+
 namespace {
 
 constexpr int kUnchanged = -1;
+
+// C has no initialiser to hang on a tag.
+const bool started_for_c =
+    jit::opaque(&privbox_h_is_included) != nullptr && (jit::start_when_ready(), true);
 
 [[gnu::always_inline]] inline int open_scope(bool changed, jit::u64 site, jit::u64 stack) {
   return changed ? static_cast<int>(jit::thread_edges.push(stack, site)) : kUnchanged;
@@ -28,6 +35,7 @@ constexpr int kUnchanged = -1;
 // A library's initialisers may run before the program's.
 void add_module(jit::u64 marked_start, jit::u64 marked_end) {
   jit::run_natively([=] {
+    jit::start_when_ready();
     jit::Process::get();
     jit::prepare_marked_functions(marked_start, marked_end);
   });
@@ -36,8 +44,10 @@ void add_module(jit::u64 marked_start, jit::u64 marked_end) {
 }  // namespace
 
 int privbox_load_address(void (*function)()) {
-  return -jit::run_natively(
-      [function] { return jit::Process::get().prepare(jit::address_of(function)).code; });
+  return -jit::run_natively([function] {
+    jit::start_when_ready();
+    return jit::Process::get().prepare(jit::address_of(function)).code;
+  });
 }
 
 // The edge lies just below the caller's frame, in which a setjmp is outside the scope.

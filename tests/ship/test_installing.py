@@ -86,6 +86,12 @@ class Installing(unittest.TestCase):
             self.assertEqual((result.status, result.output.decode()), (0, tagged("off", 0, 3)))
             self.assertEqual(result.errors.count(b"Link the program with privbox::"), notices)
 
+    def test_a_program_with_no_tag_makes_no_box_until_a_library_wants_one(self):
+        for plugins, lines in [([], 0), (["./libplugin.so"], 1)]:
+            command = ["env", "PRIVBOX_MODE=user", "PRIVBOX_STATS=/dev/stdout", "./idle-host"]
+            stats = output_of([*command, *plugins], self.modules())
+            self.assertEqual(stats.count(b'"mode":"user"'), lines)
+
     def test_a_library_brings_and_exports_nothing_of_ours(self):
         plugin = self.modules() / "libplugin.so"
         self.assertEqual(output_of(["nm", "-Dj", "--defined-only", plugin]), b"report\n")

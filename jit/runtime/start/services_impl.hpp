@@ -10,8 +10,26 @@
 
 namespace privbox::jit {
 
-inline const bool started = (Process::get(), interposed::redirect_lookups(),
-                             prepare_marked_functions(marked_start(), marked_end()), true);
+// The compiled runtime is linked into programs that may never box anything, for their plug-ins.
+#ifdef PRIVBOX_STARTS_ON_DEMAND
+constinit inline bool is_wanted = false;
+#else
+constinit inline bool is_wanted = true;
+#endif
+constinit inline bool is_initialised = false;
+
+// Other files' initialisers may come here before this one's have run.
+inline void start_when_ready() {
+  if (!is_initialised) {
+    is_wanted = true;
+    return;
+  }
+  [[maybe_unused]] static const bool once =
+      (Process::get(), interposed::redirect_lookups(),
+       prepare_marked_functions(marked_start(), marked_end()), true);
+}
+
+inline const bool started = (is_initialised = true) && is_wanted && (start_when_ready(), true);
 
 // Two kinds of handler must not enter. One that interrupted the runtime, or that it never saw
 // installed, finds the thread's context in use. On an alternate stack, the kernel would no longer
@@ -62,7 +80,8 @@ inline Door prepare_entry(u64 site) {
 }
 
 inline bool prepare_or_end(u64 function) {
-  if (run_natively([function] { return Process::get().prepare(function); })) end_process(1);
+  if (run_natively([function] { return start_when_ready(), Process::get().prepare(function); }))
+    end_process(1);
   return true;
 }
 

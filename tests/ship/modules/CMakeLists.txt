@@ -14,5 +14,7 @@ endforeach()
 
 add_executable(host host.c)
 target_link_libraries(host PRIVATE linked privbox::c)
+add_executable(idle-host idle_host.c)
+target_link_libraries(idle-host PRIVATE privbox::c)
 add_executable(bare-host host.c)
 target_link_libraries(bare-host PRIVATE linked)
