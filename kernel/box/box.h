@@ -21,6 +21,8 @@
 
 #include <uapi/asm/privbox.h>
 
+#include "compat.h"
+
 /*
  * Each thread that invokes a box has one page, which no box can address:
  *
@@ -38,7 +40,6 @@
 #include <linux/mutex.h>
 #include <linux/refcount.h>
 #include <linux/sched.h>
-#include <linux/stackleak.h>
 #include <linux/xarray.h>
 
 #include <asm/debugreg.h>
@@ -148,7 +149,7 @@ static __always_inline bool privbox_may_run(void)
 
 static __always_inline void privbox_erase_stack(void)
 {
-#ifdef CONFIG_GCC_PLUGIN_STACKLEAK
+#if ERASES_KERNEL_STACK
 	stackleak_erase_on_task_stack();
 #endif
 }

@@ -23,7 +23,7 @@ static const char *incompatibility(void)
 	if (!boot_cpu_has(X86_FEATURE_BMI2))
 		return "the CPU lacks BMI2";
 	/* The trap fires only outside ring 0. */
-	if (IS_ENABLED(CONFIG_CPU_SUP_INTEL) && bus_lock_trap_is_enforced())
+	if (HANDLES_BUS_LOCKS && bus_lock_trap_is_enforced())
 		return "a box would escape the limit on bus locks; boot with split_lock_detect=warn";
 	if (privbox_has_shadow_stack())
 		return "the thread has a shadow stack; turn it off for this program";

@@ -92,7 +92,7 @@ SYM_CODE_START_LOCAL(privbox_gate)
 	pushq	%r10
 	pushq	%rbx
 	movq	%rsp, %rbx			/* struct privbox_gate_frame */
-	movq	PER_CPU_VAR(pcpu_hot + X86_top_of_stack), %rsp
+	movq	PER_CPU_TOP_OF_STACK, %rsp
 	subq	$PTREGS_SIZE, %rsp
 	UNWIND_HINT_REGS
 	STORE	%rax, ORIG_RAX
@@ -152,7 +152,7 @@ SYM_CODE_START_LOCAL(privbox_leave)
 	movq	%rsp, %rsi
 	andq	$-PAGE_SIZE, %rsi		/* struct privbox_thread */
 	andq	$~X86_EFLAGS_AC, 16(%rdi)
-	movq	PER_CPU_VAR(pcpu_hot + X86_top_of_stack), %rsp
+	movq	PER_CPU_TOP_OF_STACK, %rsp
 
 	pushq	$__USER_DS			/* pt_regs->ss */
 	pushq	THREAD_twin_sp(%rsi)		/* pt_regs->sp */

@@ -48,20 +48,17 @@ DEFINE_PER_CPU(int, privbox_call_progress);
 /*
  * What is left of syscall_exit_to_user_mode() when no work flag is set and the
  * thread stays in ring 0. It leaves out only debugging checks: of the context
- * tracking state, that the call left interrupts on, and CONFIG_DEBUG_RSEQ's.
+ * tracking state, that the call left interrupts on, and rseq's.
  */
 static __always_inline void exit_to_box(struct pt_regs *regs)
 {
 	instrumentation_begin();
 	arch_exit_to_user_mode_prepare(regs, 0);
+	rseq_syscall_exit_to_user_mode();
 	kmap_assert_nomap();
 	lockdep_sys_exit();
-	trace_hardirqs_on_prepare();
-	lockdep_hardirqs_on_prepare();
 	instrumentation_end();
-	user_enter_irqoff();
-	arch_exit_to_user_mode();
-	lockdep_hardirqs_on(CALLER_ADDR0);
+	exit_to_user_mode();
 	privbox_erase_stack();
 }
 
@@ -118,9 +115,9 @@ static __always_inline long make_quick_call(struct pt_regs *regs, unsigned long 
 	struct thread_info *info = current_thread_info();
 	long value;
 
-	add_random_kstack_offset();
 	enter_from_user_mode(regs);
 	instrumentation_begin();
+	add_random_kstack_offset();
 	local_irq_enable();
 	if (may_be_audited)
 		audit_syscall_entry(nr, regs->di, regs->si, regs->dx, regs->r10);

@@ -2,6 +2,8 @@
 /* The hooks in entry_64.S, which includes this file. */
 #include <uapi/asm/privbox.h>
 
+#include "compat.h"
+
 /* In error_entry, for a frame from ring 0: did it come from a box? */
 .macro PRIVBOX_ERROR_ENTRY
 #ifdef CONFIG_PRIVBOX
@@ -40,7 +42,7 @@
 /* On the IRET path to ring 3, after all exit work: back into the box instead? */
 .macro PRIVBOX_RETURN_TO_USERMODE
 #ifdef CONFIG_PRIVBOX
-	movq	PER_CPU_VAR(pcpu_hot + X86_current_task), %rsi
+	movq	PER_CPU_CURRENT_TASK, %rsi
 .Lprivbox_current_in_rsi:
 	cmpq	$0, TASK_privbox(%rsi)
 	je	.Lto_ring3_\@

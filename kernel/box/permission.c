@@ -26,7 +26,7 @@ int privbox_check_policy(struct privbox_reason *reason)
 	if (security_locked_down(LOCKDOWN_MODULE_SIGNATURE))
 		return privbox_fail(reason, -EPERM, "the kernel is locked down");
 	/* It is also new code for the process, as an anonymous executable mapping is. */
-	if (map_deny_write_exec(VM_WRITE, VM_EXEC) ||
+	if (denies_write_exec() ||
 	    security_mmap_file(NULL, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS))
 		return privbox_fail(reason, -EPERM,
 				    "the process may make no new code; lift PR_SET_MDWE or allow execmem");

@@ -35,6 +35,9 @@ static const char *obstacle_to_parting(void)
 		return "IBPB does not stand in for safe RET; update the microcode";
 	if (cpu_smt_possible() && !boot_cpu_has(X86_FEATURE_STIBP))
 		return "the CPU has no STIBP; boot with nosmt=force";
+	/* A thread's request for STIBP would then succeed, and do nothing. */
+	if (cpu_smt_possible() && ignores_smt_siblings())
+		return "STIBP is off; boot without no_cross_thread";
 	return NULL;
 }
 

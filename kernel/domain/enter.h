@@ -8,6 +8,8 @@
 #ifdef CONFIG_PRIVBOX_DELEGATE
 #include <asm/unistd.h>
 
+#include "../compat.h"
+
 static __always_inline bool privbox_delegate_passes(unsigned long work, unsigned int nr)
 {
 	if (work != SYSCALL_WORK_DELEGATE)
@@ -28,7 +30,7 @@ static __always_inline int privbox_enter_from_user_mode(struct pt_regs *regs, in
 	local_irq_enable();
 	work = READ_ONCE(current_thread_info()->syscall_work);
 	if ((work & SYSCALL_WORK_ENTER) && !privbox_delegate_passes(work, nr))
-		nr = syscall_trace_enter(regs, nr, work);
+		nr = do_syscall_entry_work(regs, nr, work);
 	instrumentation_end();
 
 	return nr;

@@ -57,7 +57,7 @@ static int check_policy(struct privbox_reason *reason)
 
 static int install_gate(struct mm_struct *mm)
 {
-	const bool emulated = hypervisor_cpuid_base("TCGTCGTCGTCG", 0);
+	const bool emulated = cpuid_base_hypervisor("TCGTCGTCGTCG", 0);
 	const unsigned long entry = vault_door(emulated ? vault_door_enter_tcg : vault_door_enter);
 	struct {
 		gate_desc gate;

@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 /* The vault's hooks in entry_64.S, which includes this file. */
+#include "../compat.h"
 #include "layout.h"
 
 /* asm-offsets.c has the box's pointer. thread.c asserts that the vault's is next. */
@@ -32,7 +33,7 @@
 /* On the IRET path to ring 3, after all exit work. PRIVBOX_RETURN_TO_USERMODE comes next. */
 .macro VAULT_RETURN_TO_USERMODE
 #ifdef CONFIG_PRIVBOX_VAULT
-	movq	PER_CPU_VAR(pcpu_hot + X86_current_task), %rsi
+	movq	PER_CPU_CURRENT_TASK, %rsi
 	cmpq	$0, TASK_vault(%rsi)
 	je	.Lprivbox_current_in_rsi
 	movq	TASK_vault(%rsi), %rsi

@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* From an image in user memory to a vault: copy, verify, seal, map. */
+#include <linux/mm.h>
 #include <linux/sched/signal.h>
 #include <linux/set_memory.h>
 #include <linux/slab.h>

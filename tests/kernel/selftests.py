@@ -15,6 +15,7 @@ import guest
 sys.path.insert(0, str(guest.REPOSITORY / "tools/lib"))
 import kernel_build  # noqa: E402
 import kernel_cache  # noqa: E402
+import kernel_source  # noqa: E402
 
 SUITES = ["x86", "seccomp", "rseq"]
 # run_param_test.sh's structures, and one of each of its kinds of disturbance.
@@ -38,7 +39,7 @@ SPECIAL_GUESTS = {
 
 def build(suites):
     kernel_cache.install_packages("gcc-multilib", "libcap-dev", "rsync")
-    inputs = kernel_build.Inputs.read("stock")
+    inputs = kernel_build.Inputs.read(kernel_source.chosen(), "stock")
     with kernel_build.workspace("stock", inputs) as space:
         space.update_tree(inputs)
         space.make("headers")

@@ -4,6 +4,7 @@
 QEMU does not speculate, so these read back the structure.
 """
 
+import os
 import re
 import subprocess
 import unittest
@@ -93,6 +94,13 @@ class Predictors(unittest.TestCase):
                 # From doctor's two lines, mode auto, the box and the vault.
                 self.assertEqual(output.count(cause), 5, output)
                 self.assertIn("ring 3", output)
+
+    @unittest.skipUnless(os.environ.get("PRIVBOX_LINUX") == "7.2", "6.12 has no such parameter")
+    def test_siblings_that_the_kernel_was_told_to_ignore(self):
+        siblings = ["--cpu", f"{INTEL},stibp=on", "--qemu=-smp", "--qemu=2,threads=2"]
+        self.assertIn("STIBP: conditional", run("AreApart", *siblings))
+        output = run("CannotBeParted", *siblings, "--append", "mitigations=auto,no_cross_thread")
+        self.assertEqual(output.count("boot without no_cross_thread"), 4, output)
 
 
 class Meltdown(unittest.TestCase):

@@ -1,11 +1,14 @@
 # SPDX-License-Identifier: MIT
 """tools/kernel apply and series, on a tree of just the files that the patch touches."""
 
+import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 import unittest
+import unittest.mock
 from pathlib import Path
 
 import guest
@@ -30,8 +33,9 @@ class Ship(unittest.TestCase):
         self.scratch = Path(self.enterContext(tempfile.TemporaryDirectory(suffix=" $x")))
 
     def new_tree(self, name):
-        pristine = kernel_source.pristine_tree()
-        for file in ["Makefile", *kernel_source.hooked_names(kernel_source.all_hooks())]:
+        linux = kernel_source.chosen()
+        pristine = linux.pristine_tree()
+        for file in ["Makefile", *kernel_source.hooked_names(linux.all_hooks())]:
             (self.scratch / name / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(pristine / file, self.scratch / name / file)
         return self.scratch / name
@@ -62,6 +66,17 @@ class Ship(unittest.TestCase):
         self.assertIn("does not apply", result.stderr)
         self.assertTrue(contents(tree) == before)
 
+    def test_every_series_has_the_same_hooks(self):
+        """CI builds only one, so this is what notices a hook that the other was not given."""
+
+        def names(patch):
+            added = "".join(re.findall(r"(?m)^\+(?!\+\+ ).*\n", patch.read_text()))
+            return set(re.findall(r"(?i)\w*(?:privbox|vault)\w*|\w+(?=\(.*\)\n\+\{)", added))
+
+        for linux in kernel_source.SUPPORTED.values():
+            for patch, model in zip(linux.patches, kernel_source.DEFAULT.patches, strict=True):
+                self.assertEqual(names(patch), names(model), patch)
+
     def test_only_key_files_that_are_not_there_are_left_out(self):
         (self.scratch / "own.pem").touch()
         missing = [
@@ -80,7 +95,12 @@ class Ship(unittest.TestCase):
         self.assertEqual(config.splitlines(), kept)
 
     def test_bad_input_is_named(self):
-        self.assertIn("not the top of a Linux 6.12 tree", tool("apply", self.scratch).stderr)
+        self.assertIn("not the top of a Linux 6.12 or 7.2", tool("apply", self.scratch).stderr)
+        (self.scratch / "Makefile").write_text("VERSION = 7\nPATCHLEVEL = 20\n")
+        self.assertIn("not the top of a Linux 6.12 or 7.2", tool("apply", self.scratch).stderr)
+        self.assertIn("invalid choice: '6.1'", tool("--linux", "6.1").stderr)
+        with unittest.mock.patch.dict(os.environ, PRIVBOX_LINUX="6.1"):
+            self.assertIn("PRIVBOX_LINUX is '6.1'; expected 6.12 or 7.2", tool().stderr)
         self.assertIn("not the configuration", tool("package", __file__, self.scratch).stderr)
         self.assertIn("No such file", tool("compile", self.scratch / "missing").stderr)
 

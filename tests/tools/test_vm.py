@@ -124,6 +124,8 @@ sys.exit(vm.main())"""
             ["--cpus", "0"],
             ["--cpus", "99"],
             ["--icount", "--cpus=2"],
+            ["--linux", "6.1"],
+            ["--linux", "7.2", "--kernel", __file__],
         ):
             self.assertEqual(vm(*options, "--", "true").returncode, 2, options)
         self.assertEqual(vm().returncode, 2)

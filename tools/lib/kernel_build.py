@@ -22,6 +22,7 @@ from kernel_cache import (
     say,
     write_if_changed,
 )
+from kernel_source import Linux
 
 BUILD_PACKAGES = ["gcc", "libc6-dev", "make", "patch", "flex", "bison", "bc", "libelf-dev", "perl"]
 CONFIGS = {
@@ -43,28 +44,31 @@ PROGRESS_SECONDS = 15
 class Inputs:
     """Read once, so that an edit during a build cannot put a kernel under the wrong key."""
 
+    linux: Linux
     source: str
     config: bytes
     patch: bytes
     files: dict[str, bytes]
 
     @staticmethod
-    def read(flavour: str) -> "Inputs":
-        config = b"".join((kernel_source.KERNEL / name).read_bytes() for name in CONFIGS[flavour])
+    def read(linux: Linux, flavour: str) -> "Inputs":
+        places = dict.fromkeys([kernel_source.KERNEL, linux.directory])
+        parts = [place / name for name in CONFIGS[flavour] for place in places]
+        config = b"".join(part.read_bytes() for part in parts if part.exists())
         if flavour == "stock":
-            return Inputs(kernel_source.source_key(), config, b"", {})
-        patch = kernel_source.all_hooks()
-        return Inputs(kernel_source.source_key(), config, patch, kernel_source.new_files())
+            return Inputs(linux, linux.source_key(), config, b"", {})
+        files = kernel_source.new_files()
+        return Inputs(linux, linux.source_key(), config, linux.all_hooks(), files)
 
     @staticmethod
-    def with_config(file: Path) -> "Inputs":
+    def with_config(linux: Linux, file: Path) -> "Inputs":
         try:
             config = lzma.decompress(file.read_bytes())
         except lzma.LZMAError:
             config = file.read_bytes()
         if b"CONFIG_X86_64=y" not in config.splitlines():
             raise ToolError(f"{file} is not the configuration of an x86-64 kernel")
-        return replace(Inputs.read("guest"), config=config)
+        return replace(Inputs.read(linux, "guest"), config=config)
 
     def key(self) -> str:
         files = [part for name, data in self.files.items() for part in (name.encode(), data)]
@@ -130,7 +134,7 @@ class Workspace:
         return text
 
     def update_tree(self, inputs: Inputs) -> None:
-        pristine = kernel_source.pristine_tree()
+        pristine = inputs.linux.pristine_tree()
         if not self.tree.exists():
             partial = self.tree.with_suffix(".partial")
             shutil.rmtree(partial, ignore_errors=True)
@@ -180,7 +184,8 @@ class Workspace:
 @contextlib.contextmanager
 def workspace(name: str, inputs: Inputs) -> Iterator[Workspace]:
     install_packages(*BUILD_PACKAGES)
-    with locked(f"kernel-{name}") as lock:
+    series = "" if inputs.linux == kernel_source.DEFAULT else f"-{inputs.linux.series}"
+    with locked(f"kernel-{name}{series}") as lock:
         space = Workspace(cache_directory() / f"build-{name}-{inputs.source}", lock)
         space.objects.mkdir(parents=True, exist_ok=True)
         yield space
@@ -196,7 +201,8 @@ def build(flavour: str, inputs: Inputs, result: Path) -> None:
     with workspace(flavour, inputs) as space:
         if result.exists():
             return
-        say(f"building the {flavour} kernel; the first time takes about 10 minutes on two cores")
+        name = f"{flavour} kernel, Linux {inputs.linux.series}"
+        say(f"building the {name}; the first time takes about 10 minutes on two cores")
         space.update_tree(inputs)
         space.configure(inputs)
         for line in space.make("bzImage").splitlines():
@@ -211,9 +217,9 @@ def build(flavour: str, inputs: Inputs, result: Path) -> None:
         forget_old_kernels(result.parent)
 
 
-def image(flavour: str) -> Path:
+def image(linux: Linux, flavour: str) -> Path:
     """The path of a flavour's bzImage, built if need be. vmlinux and System.map lie beside it."""
-    inputs = Inputs.read(flavour)
+    inputs = Inputs.read(linux, flavour)
     result = cache_directory() / "kernels" / flavour / inputs.key()
     if not result.exists():
         build(flavour, inputs, result)

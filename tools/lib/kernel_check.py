@@ -9,6 +9,7 @@ from pathlib import Path
 import kernel_source
 from kernel_build import Inputs, Workspace, workspace
 from kernel_cache import ToolError, install_packages, say
+from kernel_source import Linux
 
 OUR_DIRECTORY = "arch/x86/privbox/"
 MAX_HOOK_LINES = 150
@@ -28,9 +29,9 @@ def fail_on_warnings(output: str, about: str = "") -> None:
         raise ToolError("\n".join(["there are warnings:", *found]))
 
 
-def sparse() -> None:
+def sparse(linux: Linux) -> None:
     install_packages("sparse")
-    inputs = Inputs.read("guest")
+    inputs = Inputs.read(linux, "guest")
     with workspace("guest", inputs) as space:
         space.update_tree(inputs)
         space.configure(inputs)
@@ -41,16 +42,16 @@ def sparse() -> None:
     say("sparse: clean")
 
 
-def checkpatch() -> None:
+def checkpatch(linux: Linux) -> None:
     install_packages("perl")
-    tree = kernel_source.pristine_tree()
+    tree = linux.pristine_tree()
     command = [str(tree / "scripts/checkpatch.pl"), *CHECKPATCH]
     files = [str(file) for file in kernel_source.our_files().values()]
-    hooks = ["--no-signoff", "--ignore=COMMIT_MESSAGE", *map(str, kernel_source.PATCHES)]
+    hooks = ["--no-signoff", "--ignore=COMMIT_MESSAGE", *map(str, linux.patches)]
     for arguments in (["--file", *files], hooks):
         if subprocess.run([*command, *arguments], cwd=tree, check=False).returncode:
             raise ToolError("checkpatch found faults")
-    patch = kernel_source.PATCH.read_text()
+    patch = linux.patches[0].read_text()
     lines = len(re.findall(r"^[-+](?!\+\+ |-- )", patch, re.MULTILINE))
     if lines > MAX_HOOK_LINES:
         raise ToolError(f"the patch changes {lines} lines; the limit is {MAX_HOOK_LINES}")
@@ -73,9 +74,9 @@ def disassemble(space: Workspace, inputs: Inputs, objects: list[str]) -> list[by
     ]
 
 
-def compiles_away() -> None:
+def compiles_away(linux: Linux) -> None:
     """The code must be the unpatched kernel's. Only the line numbers of warnings may move."""
-    patched = Inputs.read("guest")
+    patched = Inputs.read(linux, "guest")
     config = patched.config + b"CONFIG_PRIVBOX=n\nCONFIG_DEBUG_BUGVERBOSE=n\n"
     off = dataclasses.replace(patched, config=config)
     objects = hooked_objects(patched.patch)
@@ -88,8 +89,8 @@ def compiles_away() -> None:
     say(f"without CONFIG_PRIVBOX the code of {len(objects)} objects is unchanged")
 
 
-def compile_with(config: Path) -> None:
-    inputs = Inputs.with_config(config)
+def compile_with(linux: Linux, config: Path) -> None:
+    inputs = Inputs.with_config(linux, config)
     with workspace("custom", inputs) as space:
         space.update_tree(inputs)
         space.adopt_config(inputs)

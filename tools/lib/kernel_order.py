@@ -10,6 +10,7 @@ import kernel_source
 from kernel_build import Inputs, workspace
 from kernel_cache import ToolError, say
 from kernel_check import OUR_DIRECTORY
+from kernel_source import Linux
 
 # Each states the order of the files beside it.
 HEADERS = [kernel_source.KERNEL / "box/box.h", kernel_source.KERNEL / "vault/vault.h"]
@@ -23,8 +24,8 @@ def symbols(compiled: Path, which: str) -> list[str]:
     return subprocess.check_output(command, text=True).split()
 
 
-def find_uses() -> Uses:
-    inputs = Inputs.read("guest")
+def find_uses(linux: Linux) -> Uses:
+    inputs = Inputs.read(linux, "guest")
     with workspace("guest", inputs) as space:
         space.update_tree(inputs)
         space.configure(inputs)
@@ -64,8 +65,8 @@ def faults_against(header: Path, uses: Uses) -> list[str]:
     ]
 
 
-def check() -> None:
-    uses = find_uses()
+def check(linux: Linux) -> None:
+    uses = find_uses(linux)
     faults = [fault for header in HEADERS for fault in faults_against(header, uses)]
     try:
         graphlib.TopologicalSorter(uses).prepare()

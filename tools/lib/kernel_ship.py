@@ -11,6 +11,7 @@ from pathlib import Path
 import kernel_source
 from kernel_build import Inputs, workspace
 from kernel_cache import ToolError, install_packages, say, write_if_changed
+from kernel_source import Linux
 
 PACKAGING = ["build-essential", "debhelper", "cpio", "kmod", "rsync"]
 VERIFIER_MESSAGE = """x86/privbox: Add the ABI and the verifier
@@ -46,22 +47,19 @@ def write_files(tree: Path, files: dict[str, bytes]) -> None:
 def apply(tree: Path) -> None:
     """Changes nothing unless the whole patch applies."""
     install_packages("patch")
-    makefile = tree / "Makefile"
-    text = makefile.read_text(errors="replace") if makefile.is_file() else ""
-    if not re.search(r"^VERSION = 6\nPATCHLEVEL = 12$", text, re.MULTILINE):
-        raise ToolError(f"{tree} is not the top of a Linux 6.12 tree")
+    linux = kernel_source.linux_of(tree)
     if (tree / "arch/x86/privbox").exists():
         raise ToolError(f"{tree} has Privbox already; start from a tree without it")
-    hooked = kernel_source.hooked_files(tree, kernel_source.all_hooks())
+    hooked = kernel_source.hooked_files(tree, linux.all_hooks())
     write_files(tree, kernel_source.new_files() | hooked)
     say(f"patched {tree}; build it with CONFIG_PRIVBOX=y")
 
 
-def commits() -> list[tuple[str, dict[str, bytes]]]:
+def commits(linux: Linux) -> list[tuple[str, dict[str, bytes]]]:
     """Messages and files, from the pristine ones on. The kernel builds after each."""
-    pristine = kernel_source.pristine_tree()
+    pristine = linux.pristine_tree()
     files = kernel_source.new_files()
-    patches = [patch.read_bytes() for patch in kernel_source.PATCHES]
+    patches = [patch.read_bytes() for patch in linux.patches]
 
     def hooks(parts: int) -> dict[str, bytes]:
         return kernel_source.hooked_files(pristine, b"".join(patches[:parts]))
@@ -87,9 +85,9 @@ def commits() -> list[tuple[str, dict[str, bytes]]]:
     ]
 
 
-def series(directory: Path) -> None:
+def series(linux: Linux, directory: Path) -> None:
     install_packages("git", "patch")
-    history = commits()
+    history = commits(linux)
     environment = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1"}
     git = ["git", "-c", "user.name=Privbox", "-c", "user.email=privbox@localhost"]
     with tempfile.TemporaryDirectory() as scratch:
@@ -105,8 +103,8 @@ def series(directory: Path) -> None:
         run("format-patch", f"-{len(history) - 1}", f"--output-directory={directory.absolute()}")
 
 
-def package(config: Path, directory: Path) -> None:
-    inputs = Inputs.with_config(config)
+def package(linux: Linux, config: Path, directory: Path) -> None:
+    inputs = Inputs.with_config(linux, config)
     directory.mkdir(parents=True, exist_ok=True)
     install_packages(*PACKAGING)
     with workspace("custom", inputs) as space:

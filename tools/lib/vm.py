@@ -23,6 +23,7 @@ import time
 from pathlib import Path
 
 import kernel_build
+import kernel_source
 from kernel_cache import ToolError, cache_directory, content_key, install_packages
 
 FAILED = 125
@@ -39,7 +40,7 @@ KERNEL_ARGUMENTS = (
 )
 KERNEL_TROUBLE = re.compile(
     r"WARNING: (CPU|possible|suspicious|inconsistent|kernel|stack)|BUG:|Oops|Kernel panic"
-    r"|UBSAN:|rcu: INFO:|INFO: task .* blocked"
+    r"|WARNING: .*, CPU#|UBSAN:|rcu: INFO:|INFO: task .* blocked"
 )
 # QEMU 7.2 can keep running a breakpoint that another CPU has patched out of the kernel's text.
 STALE_BREAKPOINT = "Oops: int3: "
@@ -75,6 +76,7 @@ def parse_arguments(arguments: list[str]) -> argparse.Namespace:
     add("--icount", action="store_true", help="one CPU; the clock and rdtsc count instructions")
     add("--cpus", type=positive, metavar="N", help="number of CPUs, up to 16 (default: 2)")
     add("--memory", type=positive, default=3072, metavar="MIB", help="default: %(default)s")
+    kernel_source.add_series_option(parser)
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--debug", action="store_true", help="the kernel with KASAN and lockdep")
     which.add_argument("--stock", action="store_true", help="the kernel without the patch")
@@ -106,6 +108,8 @@ def parse_arguments(arguments: list[str]) -> argparse.Namespace:
     options.cpus = options.cpus or (1 if options.icount else 2)
     if options.cpus > 16:
         parser.error("the guest kernel supports 16 CPUs at most")
+    if options.kernel and options.linux:
+        parser.error("--kernel names the kernel; leave out --linux")
     if options.kernel and not options.kernel.is_file():
         parser.error(f"no such kernel: {options.kernel}")
     return options
@@ -317,7 +321,7 @@ def main() -> int:
         if not shutil.which("qemu-system-x86_64"):
             install_packages("qemu-system-x86")
         flavour = "debug" if options.debug else "stock" if options.stock else "guest"
-        image = options.kernel or kernel_build.image(flavour)
+        image = options.kernel or kernel_build.image(kernel_source.chosen(options.linux), flavour)
         return boot(options, image)
     except BrokenPipeError:
         os._exit(128 + signal.SIGPIPE)

@@ -8,8 +8,8 @@
 #ifdef CONFIG_PRIVBOX_DELEGATE
 #include <uapi/asm/privbox_delegate.h>
 
-/* Set exactly while thread.privbox_delegate is. */
-#define SYSCALL_WORK_BIT_DELEGATE	(SYSCALL_WORK_BIT_SYSCALL_EXIT_TRAP + 1)
+/* Set exactly while thread.privbox_delegate is. Linux's own bits count up from 0. */
+#define SYSCALL_WORK_BIT_DELEGATE	30
 #define SYSCALL_WORK_DELEGATE		BIT(SYSCALL_WORK_BIT_DELEGATE)
 
 /* Only its own thread reads or changes it. */
