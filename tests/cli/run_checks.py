@@ -64,13 +64,16 @@ class Case(unittest.TestCase):
 
 
 class ProgramsAreUnchanged(Case):
-    def test_no_library_comes_along(self):
+    def test_no_library_comes_along_in_the_programs_scope(self):
         def objects(command):
             return set(re.findall(rb"[^/]+\.so\S*$", output_of(command), re.M))
 
         command = ["cat", "/proc/self/maps"]
         added = objects(boxed(command, mode, batched=True)) - objects(command)
-        self.assertEqual(added, {b"libprivbox-run.so", b"libprivbox-batch.so"})
+        names = {name.partition(b".")[0] for name in added}
+        self.assertEqual(names - {b"libZycore"}, {b"libprivbox-run", b"libprivbox-batch", b"libZydis"})
+        look = "import ctypes; print(hasattr(ctypes.CDLL(None), 'ZydisGetVersion'))"
+        self.assertEqual(output_of(boxed([sys.executable, "-c", look], mode, batched=True)), b"False\n")
 
     def test_auxiliary_vector_follows_the_environment(self):
         for variables in ({}, {"LD_PRELOAD": "libm.so.6"}):

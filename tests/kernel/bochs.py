@@ -114,7 +114,7 @@ def check(options):
     install_packages(*PACKAGES.split())
     version = subprocess.check_output(["dpkg-query", "-Wf", "${Version}", "bochs"], text=True)
     if not version.startswith("3.0"):
-        sys.exit(f"Bochs {version} does not serve. Run tools/check-release debian-13.")
+        sys.exit(f"Bochs {version} does not serve. Run tools/check-release bochs.")
     image = [guest.REPOSITORY / "tools/kernel", "image", options.flavour]
     kernel = os.fsdecode(subprocess.check_output(image).rstrip(b"\n"))
     for model, (parameters, features) in MODELS.items():

@@ -71,7 +71,7 @@ class Predictors(unittest.TestCase):
             f"{INTEL},family=6,model=85,stepping=4",
             "retbleed=stuff indirect_target_selection=force",
             "Mitigation: Stuffing",
-            "Mitigation: Aligned branch/return thunks",
+            "Mitigation: Retpolines, Stuffing RSB",
         )
 
     def test_a_cpu_that_needs_neither(self):
