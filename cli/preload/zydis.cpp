@@ -8,6 +8,8 @@
 
 #include "../../base/system.hpp"
 
+[[gnu::weak]] void any_sanitizer() asm("__sanitizer_print_stack_trace");
+
 namespace {
 
 struct Functions {
@@ -30,7 +32,9 @@ Functions load() {
       << "libZydis.so." << ZYDIS_VERSION_MAJOR(ZYDIS_VERSION) << '.'
       << ZYDIS_VERSION_MINOR(ZYDIS_VERSION);
   Functions found{};
-  void* library = dlopen(name.data(), RTLD_NOW | RTLD_LOCAL | RTLD_DEEPBIND);
+  // A sanitizer ends the process at a deep binding.
+  const int binding = any_sanitizer != nullptr ? 0 : RTLD_DEEPBIND;
+  void* library = dlopen(name.data(), RTLD_NOW | RTLD_LOCAL | binding);
   if (library == nullptr) {
     privbox::base::complain("cannot load Zydis: ", dlerror(), ".");
     return found;

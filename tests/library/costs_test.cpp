@@ -68,8 +68,6 @@ constexpr long kPage = 4096;
 
 std::uint64_t translated() { return privbox::stats().translated_bytes; }
 
-bool optimises_at_once() { return std::getenv("PRIVBOX_WARM_UP") != nullptr; }
-
 template <class Body>
 void in_child(Body body) {
   EXPECT_EQ(0, status_of([&] { return body(), testing::Test::HasFailure(); }));

@@ -18,6 +18,8 @@ inline bool wants_ring_0() {
   return kernel;
 }
 
+inline bool optimises_at_once() { return std::getenv("PRIVBOX_WARM_UP") != nullptr; }
+
 [[gnu::always_inline]] inline int ring() {
   int selector = 0;
   asm volatile("mov %%cs, %0" : "=r"(selector));
