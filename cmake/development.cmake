@@ -45,4 +45,8 @@ function(privbox_guest_test name)
     add_test(NAME ${name}.pti_${pti} COMMAND ${PROJECT_SOURCE_DIR}/tools/vm --pti ${pti} -- ${ARGN})
     set_tests_properties(${name}.pti_${pti} PROPERTIES LABELS guest TIMEOUT 900)
   endforeach()
+  # PTI is the kernel's affair, so CI runs only the kernel's own tests both ways.
+  if(NOT name MATCHES "^(vault_)?kernel$")
+    set_property(TEST ${name}.pti_off APPEND PROPERTY LABELS long)
+  endif()
 endfunction()

@@ -63,3 +63,8 @@ foreach(case IN ITEMS delegate dispatch without_keys)
   privbox_python_cases(domain.guest.${case} test_programs.py Guest.test_${case})
   set_tests_properties(domain.guest.${case} PROPERTIES LABELS guest)
 endforeach()
+# A host with protection keys has run the same tests with dispatch itself.
+file(STRINGS /proc/cpuinfo has_keys REGEX " ospke" LIMIT_COUNT 1)
+if(has_keys)
+  set_property(TEST domain.guest.dispatch APPEND PROPERTY LABELS long)
+endif()
