@@ -71,9 +71,13 @@ class ProgramsAreUnchanged(Case):
         command = ["cat", "/proc/self/maps"]
         added = objects(boxed(command, mode, batched=True)) - objects(command)
         names = {name.partition(b".")[0] for name in added}
-        self.assertEqual(names - {b"libZycore"}, {b"libprivbox-run", b"libprivbox-batch", b"libZydis"})
+        self.assertEqual(
+            names - {b"libZycore"}, {b"libprivbox-run", b"libprivbox-batch", b"libZydis"}
+        )
         look = "import ctypes; print(hasattr(ctypes.CDLL(None), 'ZydisGetVersion'))"
-        self.assertEqual(output_of(boxed([sys.executable, "-c", look], mode, batched=True)), b"False\n")
+        self.assertEqual(
+            output_of(boxed([sys.executable, "-c", look], mode, batched=True)), b"False\n"
+        )
 
     def test_auxiliary_vector_follows_the_environment(self):
         for variables in ({}, {"LD_PRELOAD": "libm.so.6"}):
