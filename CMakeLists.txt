@@ -51,7 +51,7 @@ add_library(privbox_module STATIC lib/privbox_module.cpp lib/privbox_queries.cpp
 add_library(privbox::module ALIAS privbox_module)
 target_include_directories(privbox_module PUBLIC ${headers})
 target_compile_definitions(privbox_module PUBLIC PRIVBOX_COMPILED PRIVBOX_MODULE)
-target_compile_options(privbox_module PRIVATE -O2 -fno-exceptions -fno-threadsafe-statics)
+target_compile_options(privbox_module PRIVATE -O2 -fno-exceptions)
 set_target_properties(privbox_module PROPERTIES CXX_STANDARD 20 POSITION_INDEPENDENT_CODE ON
   CXX_VISIBILITY_PRESET hidden EXPORT_NAME module)
 

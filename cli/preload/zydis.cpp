@@ -7,6 +7,7 @@
 #include <array>
 
 #include "../../base/system.hpp"
+#include "next.hpp"
 
 [[gnu::weak]] void any_sanitizer() asm("__sanitizer_print_stack_trace");
 
@@ -34,7 +35,9 @@ Functions load() {
   Functions found{};
   // A sanitizer ends the process at a deep binding.
   const int binding = any_sanitizer != nullptr ? 0 : RTLD_DEEPBIND;
-  void* library = dlopen(name.data(), RTLD_NOW | RTLD_LOCAL | binding);
+  // Past one that is linked into the program, and so shows no such name.
+  const auto open = reinterpret_cast<decltype(&dlopen)>(privbox::preload::find_next("dlopen"));
+  void* library = open(name.data(), RTLD_NOW | RTLD_LOCAL | binding);
   if (library == nullptr) {
     privbox::base::complain("cannot load Zydis: ", dlerror(), ".");
     return found;

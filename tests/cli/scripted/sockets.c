@@ -187,10 +187,12 @@ STEP(spin) {
 }
 
 static sem_t answered;
+static pid_t answerer;
 
 static void* take_answer(void* fd) {
   char answer = 0;
   poll(&(struct pollfd){.fd = *(int*)fd, .events = POLLIN}, 1, -1);
+  answerer = gettid();
   CHECK(read(*(int*)fd, &answer, 1) == 1 && sem_post(&answered) == 0);
   return NULL;
 }
@@ -200,6 +202,8 @@ STEP(block) {
   CHECK(sem_init(&answered, 0, 0) == 0 && pthread_create(&thread, NULL, take_answer, &c->fd) == 0);
   put(c->fd, "?", 1);
   CHECK(sem_wait(&answered) == 0 && pthread_join(thread, NULL) == 0);
+  // The kernel counts a joined thread for a moment longer, which `unshare` would see.
+  while (tgkill(getpid(), answerer, 0) == 0) sched_yield();
 }
 
 // Writes without end to a client that reads nothing, until the socket pushes back. Then says how
