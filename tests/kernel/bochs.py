@@ -115,8 +115,8 @@ def check(options):
     version = subprocess.check_output(["dpkg-query", "-Wf", "${Version}", "bochs"], text=True)
     if not version.startswith("3.0"):
         sys.exit(f"Bochs {version} does not serve. Run tools/check-release bochs.")
-    image = [guest.REPOSITORY / "tools/kernel", "image", options.flavour]
-    kernel = os.fsdecode(subprocess.check_output(image).rstrip(b"\n"))
+    build = [guest.REPOSITORY / "tools/kernel"]
+    kernel = options.kernel or os.fsdecode(subprocess.check_output(build).rstrip(b"\n"))
     for model, (parameters, features) in MODELS.items():
         with tempfile.TemporaryDirectory() as scratch:
             write_disc(Path(scratch), kernel, parameters)

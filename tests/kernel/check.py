@@ -114,7 +114,7 @@ def main():
     command.set_defaults(run=machine_check)
 
     command = commands.add_parser("bochs", help=bochs.check.__doc__)
-    command.add_argument("--flavour", choices=["guest", "debug"], default="guest")
+    command.add_argument("--kernel", metavar="FILE", help="a bzImage in place of the guest's")
     command.add_argument("--timeout", type=int, default=3600, help="seconds for each CPU model")
     command.set_defaults(run=bochs.check)
 

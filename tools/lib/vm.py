@@ -36,7 +36,9 @@ PR_SET_PDEATHSIG = 1
 
 KERNEL_ARGUMENTS = (
     "console=ttyS0 loglevel=5 panic=-1 oops=panic panic_on_warn=1 softlockup_panic=1 "
-    "watchdog_thresh=30 sysctl.kernel.hung_task_panic=1 tsc=reliable no_timer_check"
+    "watchdog_thresh=30 sysctl.kernel.hung_task_panic=1 tsc=reliable no_timer_check "
+    # 6.12's default, so that the tests of writes through /proc/PID/mem mean something.
+    "proc_mem.force_override=always"
 )
 KERNEL_TROUBLE = re.compile(
     r"WARNING: (CPU|possible|suspicious|inconsistent|kernel|stack)|BUG:|Oops|Kernel panic"
