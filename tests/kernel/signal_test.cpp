@@ -2,6 +2,7 @@
 // Faults and signals in a box, and what a signal frame can and cannot do to it.
 #include <sys/time.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <bit>

@@ -76,7 +76,8 @@ class Gate(unittest.TestCase):
         self.assertGreater(len(gated), 100)
 
     def test_takes_under_two_thirds_of_a_plain_call(self):
-        figures = counts("--pti", "on")
+        # 7.2's guest has it and 6.12's does not. It adds the same to both kinds of call.
+        figures = counts("--pti", "on", "--append", "randomize_kstack_offset=off")
         self.assertLessEqual(figures["gate"], 2 / 3 * figures["plain"])
         for watcher in ("allowed", "audited", "allowed_and_audited"):
             self.assertLessEqual(figures[f"{watcher}_gate"], 0.7 * figures[f"{watcher}_plain"])

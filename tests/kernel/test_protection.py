@@ -100,7 +100,7 @@ class Predictors(unittest.TestCase):
         siblings = ["--cpu", f"{INTEL},stibp=on", "--qemu=-smp", "--qemu=2,threads=2"]
         self.assertIn("STIBP: conditional", run("AreApart", *siblings))
         output = run("CannotBeParted", *siblings, "--append", "mitigations=auto,no_cross_thread")
-        self.assertEqual(output.count("boot without no_cross_thread"), 4, output)
+        self.assertEqual(output.count("boot without no_cross_thread"), 5, output)
 
 
 class Meltdown(unittest.TestCase):
