@@ -28,12 +28,13 @@ MODELS = {
     "sapphire_rapids": ("clearcpuid=amx_tile", ["avx512f", "la57"]),
 }
 PARAMETERS = "console=ttyS0,115200 tsc_early_khz=200000 tsc=reliable oops=panic panic_on_warn=1"
-SETTINGS = """display_library: nogui
+SETTINGS = """display_library: term
 cpu: model={model}, count=1, ips=200000000, reset_on_triple_fault=0, ignore_bad_msrs=1
 memory: guest=1024, host=1024
 clock: sync=none, time0=utc
 ata0-master: type=cdrom, path=boot.iso, status=inserted
 boot: cdrom
+vgaromimage: file=/usr/share/bochs/VGABIOS-lgpl-latest
 com1: enabled=1, mode=file, dev=console.log
 sound: driver=dummy
 speaker: enabled=0
@@ -94,7 +95,7 @@ def console_of(scratch, model, seconds):
     with (
         (scratch / "bochs.log").open("w") as log,
         subprocess.Popen(
-            ["bochs", "-q", "-f", "bochsrc"],
+            ["env", "TERM=vt100", "bochs", "-q", "-f", "bochsrc"],
             cwd=scratch,
             stdin=subprocess.DEVNULL,
             stdout=log,
