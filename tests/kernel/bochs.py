@@ -18,7 +18,7 @@ from kernel_cache import install_packages  # noqa: E402
 PACKAGES = "bochs bochs-term bochsbios vgabios isolinux syslinux-common xorriso busybox-static cpio"
 # Bochs gets PKRU wrong in ring 0, and a SYSCALL under the trap flag makes any kernel warn.
 TESTS = {
-    "kernel_test": "Invoke.*:Fault.*:Branch.*:Signal.*:Sigreturn.*-*ProtectionKey*:*Demand*",
+    "kernel_test": "Invoke.*:Fault.*:Branch.*:Signal.*:Sigreturn.*-*ProtectionKey*:*WithFlags*",
     "vault_kernel_test": "Privcall.*:Copy.*:Fault.*",
     "library_tests": "Signals.*Alignment*:Signals.*Avx512*:*BadAddress*",
 }

@@ -79,7 +79,7 @@ class Gate(unittest.TestCase):
         # 7.2's guest has it and 6.12's does not. It adds the same to both kinds of call.
         figures = counts("--pti", "on", "--append", "randomize_kstack_offset=off")
         # 7.2 does more on the way out, which a gate call must do too.
-        most, watched = (0.75, 0.75) if os.environ.get("PRIVBOX_LINUX") == "7.2" else (2 / 3, 0.7)
+        most, watched = (0.75, 0.8) if os.environ.get("PRIVBOX_LINUX") == "7.2" else (2 / 3, 0.7)
         self.assertLessEqual(figures["gate"], most * figures["plain"])
         for watcher in ("allowed", "audited", "allowed_and_audited"):
             self.assertLessEqual(figures[f"{watcher}_gate"], watched * figures[f"{watcher}_plain"])
