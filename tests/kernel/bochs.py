@@ -19,7 +19,7 @@ PACKAGES = "bochs bochs-term bochsbios vgabios isolinux syslinux-common xorriso 
 # Bochs gets PKRU wrong in ring 0, and a SYSCALL under the trap flag makes any kernel warn.
 TESTS = {
     "kernel_test": "Invoke.*:Fault.*:Branch.*:Signal.*:Sigreturn.*-*ProtectionKey*:*WithFlags*",
-    "vault_kernel_test": "Privcall.*:Copy.*:Fault.*",
+    "vault_kernel_test": "Privcall.*:Copy.*:Fault.*-*ProtectionKey*",
     "library_tests": "Signals.*Alignment*:Signals.*Avx512*:*BadAddress*",
 }
 # Each model, with its kernel parameters and what the guest must then show.
