@@ -7,7 +7,7 @@ import tempfile
 import time
 import unittest
 
-from batch_checks import certificate_and_key, with_tls
+from batch_checks import certificate_and_key, eventually, with_tls
 from server_checks import MEMCACHED, MODE, HostChecks, ServerChecks
 
 from harness.measure import footprint
@@ -70,6 +70,8 @@ class DropPrivilegesTest(ServerChecks, unittest.TestCase):
     def test_worker_starts_a_thread(self):
         server = self.start_filtered()
         self.assertEqual(server.ask(b"lru_crawler disable\r\n"), b"OK\r\n")
+        # memcached answers before the thread has ended.
+        eventually(lambda: b"STAT lru_crawler no" in server.ask(b"stats settings\r\n", b"END\r\n"))
         self.assertEqual(server.ask(b"lru_crawler enable\r\n"), b"OK\r\n", server.log())
         self.assert_ends_boxed(server)
 

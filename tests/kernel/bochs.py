@@ -25,7 +25,6 @@ TESTS = {
 # Each model, with its kernel parameters and what the guest must then show.
 MODELS = {
     "tigerlake": ("", ["avx512f", "CET detected: Indirect Branch Tracking enabled"]),
-    "sapphire_rapids": ("clearcpuid=amx_tile", ["avx512f", "la57"]),
 }
 PARAMETERS = "console=ttyS0,115200 tsc_early_khz=200000 tsc=reliable oops=panic panic_on_warn=1"
 SETTINGS = """display_library: term

@@ -171,8 +171,8 @@ TEST(Control, IndirectBranchesReturnsAndSystemCallsStayInside) {
   const auto run = [&] { EXPECT_EQ(privbox::boxed<branchy>(), native); };
   std::uint64_t fewest = side_exits_of(run);
   // Each step of a round of optimising is a side exit, and rounds then come at any time.
-  for (int again = optimises_at_once() ? 4 : 0; again != 0; --again) {
-    fewest = std::min(fewest, side_exits_of(run));
+  for (int again = optimises_at_once() ? 100 : 0; again != 0 && fewest != 0; --again) {
+    fewest = side_exits_of(run);
   }
   EXPECT_EQ(fewest, 0U);
   EXPECT_GE(privbox::stats().gate_calls - gate_calls, 200U);

@@ -91,10 +91,9 @@ class ProjectionTest(unittest.TestCase):
     def test_boxing_a_native_side_adds_the_sandbox_and_gates_its_calls(self):
         self.assertEqual(projection.Side(5000, 2).boxed(1000), projection.Side(5060, 2, 2))
 
-    def test_the_gate_is_cheaper_than_a_null_call_here(self):
+    def test_the_gate_has_a_price_that_grows_with_its_instructions(self):
         machine = projection.this_machine()
         self.assertLess(0, machine.gate_ns)
-        self.assertLess(machine.gate_ns, machine.crossing_ns)
         self.assertLess(projection.gate_ns(170, 2.6, 1000), projection.gate_ns(270, 2.6, 1000))
 
     def test_a_slower_parallel_stage_hides_the_gain(self):

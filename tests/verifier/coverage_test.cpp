@@ -22,7 +22,8 @@ TEST(Coverage, SystemLibrariesNeedOnlyTheKnownSideExits) {
       "cpuid hlt int3 xgetbv rdpkru wrpkru xabort xbegin xend xtest rdsspq incsspq "
       "fldenv fnstenv "
       "vfmaddpd vfmaddps vfmaddsd vfmaddss vfmsubsd vfmsubss vfnmaddsd vfnmaddss "
-      "vfnmsubsd");  // FMA4
+      "vfnmsubsd "  // FMA4
+      "xlat");      // a table among glibc 2.41's code
   for (const char* soname : {"libc.so.6", "libm.so.6", "libstdc++.so.6", "libgcc_s.so.1"}) {
     size_t total = 0;
     size_t refused = 0;
