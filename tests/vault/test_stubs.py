@@ -68,7 +68,7 @@ class Stubs(unittest.TestCase):
         self.succeed("{ cat certificate; privbox-key-stub private/key.pem; } >after")
         for name in ("before", "after"):
             self.assert_reaches_key(f"-in {name}")
-            self.assertIn("CN = a", self.succeed(f"openssl x509 -noout -subject -in {name}"))
+            self.assertRegex(self.succeed(f"openssl x509 -noout -subject -in {name}"), "CN ?= ?a")
 
     def test_a_stub_for_an_encrypted_key(self):
         self.succeed("openssl pkey -in private/key.pem -aes256 -passout pass:sesame -out locked")
