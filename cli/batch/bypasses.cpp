@@ -99,9 +99,6 @@ void conclude(const Search& search) {
 }
 
 void before_load(const Call& call) {
-  // We bind it deeply ourselves, and it does no I/O.
-  const char* path = call.pointer<const char>(0);
-  if (path != nullptr && std::string_view(path).starts_with("libZydis.so.")) return;
   if ((call.arguments[1] & RTLD_DEEPBIND) != 0) end_batching("it loads code with RTLD_DEEPBIND");
   // Nothing more is held before the next turn, which checks the new code.
   deliver_everything();

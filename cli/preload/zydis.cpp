@@ -4,8 +4,6 @@
 #include <Zydis/Zydis.h>
 #include <dlfcn.h>
 
-#include <array>
-
 #include "../../base/system.hpp"
 #include "next.hpp"
 
@@ -28,14 +26,12 @@ void find(void* library, const char* name, Function*& function) {
 }
 
 Functions load() {
-  std::array<char, 32> name{};
-  privbox::base::Writer(name.data(), name.size())
-      << "libZydis.so." << ZYDIS_VERSION_MAJOR(ZYDIS_VERSION) << '.'
-      << ZYDIS_VERSION_MINOR(ZYDIS_VERSION);
+  const privbox::base::Text<32> name("libZydis.so.", ZYDIS_VERSION_MAJOR(ZYDIS_VERSION), '.',
+                                     ZYDIS_VERSION_MINOR(ZYDIS_VERSION));
   Functions found{};
   // A sanitizer ends the process at a deep binding.
   const int binding = any_sanitizer != nullptr ? 0 : RTLD_DEEPBIND;
-  // Past one that is linked into the program, and so shows no such name.
+  // Past a sanitizer's that is linked in and shows no such name, and past the batching library's.
   const auto open = reinterpret_cast<decltype(&dlopen)>(privbox::preload::find_next("dlopen"));
   void* library = open(name.data(), RTLD_NOW | RTLD_LOCAL | binding);
   if (library == nullptr) {
