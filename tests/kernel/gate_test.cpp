@@ -553,7 +553,9 @@ void expect_a_trace_of_close() {
   write_file(tracing + "set_event", "\n");
   const std::string trace = read_file(tracing + "trace");
   // Linux 7.2 writes 0x before it.
-  EXPECT_NE(trace.find("1a5)"), std::string::npos) << trace;
+  EXPECT_TRUE(trace.find("sys_close(fd: 1a5)") != std::string::npos ||
+              trace.find("sys_close(fd: 0x1a5)") != std::string::npos)
+      << trace;
   EXPECT_NE(trace.find("sys_close -> 0xfffffffffffffff7"), std::string::npos) << trace;
 }
 
