@@ -23,8 +23,8 @@ SCRIPT = """
 """
 
 
-def run(test, *options):
-    command = ["sh", "-ec", SCRIPT, guest.BIN, *TESTS, f"--gtest_filter=*.DISABLED_{test}"]
+def run(test, *options, script=SCRIPT):
+    command = ["sh", "-ec", script, guest.BIN, *TESTS, f"--gtest_filter=*.DISABLED_{test}"]
     result = subprocess.run(
         [guest.VM, "--emulate", "--cpus", "1", *options, "--", *command],
         stdin=subprocess.DEVNULL,
@@ -51,16 +51,11 @@ class Predictors(unittest.TestCase):
     def check_boxes_run(self, cpu, parameters, *mitigations):
         script = """cd /sys/devices/system/cpu/vulnerabilities; cat *
             "$0/kernel_test" --gtest_filter='Invoke.*:Gate.*:Fault.*:Signal.*'
-            "$0/vault_kernel_test" --gtest_filter='*.DISABLED_AreApart' "$1"
+            "$@"
             PRIVBOX_MODE=kernel "$0/example-hello\""""
-        options = ["--emulate", "--cpus", "1", "--cpu", cpu, "--append", parameters]
-        command = [guest.VM, *options, "--", "sh", "-ec", script, guest.BIN, TESTS[1]]
-        result = subprocess.run(
-            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, check=False
-        )
-        self.assertEqual(result.returncode, 0, result.stdout)
-        for text in (*mitigations, "[  PASSED  ] 1 test.", "from ring 0"):
-            self.assertIn(text, result.stdout)
+        output = run("AreApart", "--cpu", cpu, "--append", parameters, script=script)
+        for text in (*mitigations, "from ring 0"):
+            self.assertIn(text, output)
 
     def test_boxes_run_under_safe_ret(self):
         cpu = "vendor=AuthenticAMD,family=25,model=17,hypervisor=off"
