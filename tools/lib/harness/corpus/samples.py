@@ -24,9 +24,10 @@ BOX_SIZE = 0x10000000
 PAGE = 0x1000
 RUNTIME_STACK = 63 * PAGE
 
-RUNTIME = re.compile(r"/libprivbox-run\.so")
+RUNTIME = re.compile(r"/libprivbox-run\.so|/libZydis\.so")
 GENERATED = re.compile(r"/tmp/perf-\d+\.map|//anon|/dev/zero|/memfd:|\[")
 EXEC = re.compile(r" *(\d+) PERF_RECORD_COMM exec:")
+FORK = re.compile(r" *(\d+) PERF_RECORD_FORK\((\d+):")
 MAPPING = re.compile(r" *(\d+) PERF_RECORD_MMAP2 \S+ \[(0x[0-9a-f]+)\(.*\]: \S+ (.*)")
 SAMPLE = re.compile(r" *(\d+) +([0-9a-f]+) \((.*)\) ABI:\d +SP:(0x[0-9a-f]+)")
 RECORD = f"perf record -q -N -B --no-bpf-event -e cpu-clock:u --user-regs=sp -c {PERIOD_NS}".split()
@@ -67,6 +68,8 @@ def classify(lines: Iterable[str]) -> Samples:
         if found := EXEC.match(line):
             start_up_left[found[1]] = LONGEST_START_UP
             stack_tops[found[1]].clear()
+        elif found := FORK.match(line):
+            stack_tops[found[2]] |= stack_tops[found[1]]
         elif found := MAPPING.match(line):
             if found[3].endswith("/libprivbox-run.so"):
                 awaiting_twin.add(found[1])
