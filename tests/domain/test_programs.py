@@ -273,7 +273,9 @@ class Confine(WithDomains):
 
     def test_the_last_descriptor_under_a_hard_limit_can_be_used(self):
         script = "exec 1023>&1; /bin/echo written >&1023"
-        result = run(["prlimit", "--nofile=1024", *confine("--", "bash", "-c", script)])
+        command = ["prlimit", "--nofile=1024", *confine("--", "bash", "-c", script)]
+        # Without these bash looks the user up, which is denied aloud.
+        result = run(command, HOME="/", SHELL="/bin/bash")
         self.assertEqual((result.stdout, result.stderr), ("written\n", ""))
 
     def test_a_first_program_without_a_line_for_its_interpreter_is_for_the_shell(self):
