@@ -123,7 +123,9 @@ class Building(unittest.TestCase):
         )
         self.assertNotIn("warning", self.succeed("cmake", "--build", build))
         self.assertEqual(self.succeed(build / "program"), "baad")
-        self.assertRegex((build / "secrets.vault.map").read_text(), r"0x\w+ SHA256_Final\+0x0\n")
+        # A leading endbr64 is translated to nothing.
+        names = (build / "secrets.vault.map").read_text()
+        self.assertRegex(names, r"0x\w+ SHA256_Final\+0x[04]\n")
 
         odd = 'PRIVCALL_DEFINE(7) { __asm__("swapgs"); return 0; }\n'
         (project / "inside.c").write_text(INSIDE + odd)
