@@ -64,6 +64,7 @@ class Ship(unittest.TestCase):
         result = tool("apply", tree)
         self.assertEqual(result.returncode, 1)
         self.assertIn("does not apply", result.stderr)
+        self.assertRegex(result.stderr, r":\nkernel/seccomp.c\nHunk #1 FAILED")
         self.assertTrue(contents(tree) == before)
 
     def test_every_series_has_the_same_hooks(self):

@@ -143,9 +143,11 @@ def hooked_files(tree: Path, patch: bytes) -> dict[str, bytes]:
         for name in names:
             Path(scratch, name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(tree / name, Path(scratch, name))
-        command = ["patch", "-p1", "--forward", "--batch", "--silent", "--reject-file=-"]
+        command = ["patch", "-p1", "--forward", "--batch", "--reject-file=-"]
         result = subprocess.run(command, input=patch, cwd=scratch, capture_output=True, check=False)
         if result.returncode:
-            details = (result.stdout + result.stderr).decode(errors="replace")
+            log = (result.stdout + result.stderr).decode(errors="replace")
+            files = re.split(r"^patching file ", log, flags=re.MULTILINE)
+            details = "".join(file for file in files if re.search("FAILED|ignored", file)) or log
             raise ToolError(f"the patch does not apply to {tree}:\n{details}")
         return {name: Path(scratch, name).read_bytes() for name in names}
