@@ -2,7 +2,7 @@
 // Writes the few DWARF encodings that the twin's unwind table needs.
 #pragma once
 
-#include "../../common/containers.hpp"
+#include "../../common/vector.hpp"
 
 namespace privbox::jit::dwarf {
 
@@ -16,13 +16,13 @@ enum class Op : u8 {
   pick = 0x15,
   swap = 0x16,
   rot = 0x17,
+  bit_and = 0x1a,
   minus = 0x1c,
   mul = 0x1e,
   bit_or = 0x21,
   plus = 0x22,
-  shl = 0x24,
   shr = 0x25,
-  shra = 0x26,
+  bit_xor = 0x27,
   branch = 0x28,
   eq = 0x29,
   gt = 0x2b,

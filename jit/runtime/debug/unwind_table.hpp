@@ -97,11 +97,18 @@ class UnwindTable {
     out_.run(Op::drop);
   }
 
-  // Of the mark whose address lies `depth` entries below the top.
-  void push(Field bits, u8 depth, Op shift = Op::shr) {
+  // Of the mark whose address lies `depth` entries below the top. No shift to the left, which gdb
+  // 16 gets wrong when it overflows a negative number.
+  void push(Field bits, u8 depth) {
     out_.pick(depth);
     out_.run(bits.first / 64 * 8, Op::plus, Op::deref);
-    out_.run(64 - bits.first % 64 - bits.width, Op::shl, 64 - bits.width, shift);
+    out_.run(bits.first % 64, Op::shr, (i64{1} << bits.width) - 1, Op::bit_and);
+  }
+
+  void push_signed(Field bits, u8 depth) {
+    const i64 sign = i64{1} << (bits.width - 1);
+    push(bits, depth);
+    out_.run(sign, Op::bit_xor, sign, Op::minus);
   }
 
   // Replaces a register's number with its value.
@@ -150,7 +157,7 @@ class UnwindTable {
       });
     }
     if (reg != rsp) return;
-    push(field([](Mark& mark) { --mark.stack_delta; }), 1, Op::shra);
+    push_signed(field([](Mark& mark) { --mark.stack_delta; }), 1);
     out_.run(Op::plus);
   }
 
