@@ -155,8 +155,12 @@ class ControlTranslator {
   }
 
   void store_return_address(const Instruction& call, Reg through) {
-    out_.store_constant(guards_.stack(-8), call.next(), through);
-    if (call.next() > INT32_MAX) guards_.clobbered(bit(through));
+    if (call.next() <= INT32_MAX) {
+      out_->mov(memory(guards_.stack(-8)), call.next());
+    } else {
+      guards_.set_constant(through, call.next());
+      out_->mov(memory(guards_.stack(-8)), gp(through));
+    }
     guards_.note_access(guards_.stack(-8));
     guards_.move_stack(-8);
   }

@@ -115,7 +115,10 @@ class Guards {
   void set_constant(Reg reg, u64 value) {
     out_.constant(reg, value);
     clobbered(bit(reg));
-    if (value >> 63 == 0) safe_ |= bit(reg);
+    if (value >> 63 != 0) return;
+    safe_ |= bit(reg);
+    // Code lies just below its object's variables, so a return address serves to reach those.
+    if (reg == kScratch) scratch_ = {Scratch::constant, no_reg, value};
   }
 
   bool scratch_holds(Reg reg) const {
@@ -212,6 +215,10 @@ class Guards {
     Address address = locate(instruction);
     const bool simple = address.index == no_reg && address.displacement >= -PRIVBOX_REACH;
     if ((simple && is_safe(address.base)) || !guards_data_) return address;
+    if (may_check_ && !instruction.prefetch && is_field(address)) {
+      check(address.base);
+      return address;
+    }
     if (!is_near(address)) {
       out_->lea(gp(kScratch), memory(address));
       clobbered(bit(kScratch));
@@ -222,7 +229,6 @@ class Guards {
       mask_into_scratch(address.base);
     } else if (may_check_) {
       check(address.base);
-      return address;
     } else {
       clamp_into_scratch(address.base);
     }
@@ -261,7 +267,6 @@ class Guards {
       return at(kScratch, distance);
     }
     set_constant(kScratch, address);
-    scratch_ = {Scratch::constant, no_reg, address};
     return at(kScratch);
   }
 
@@ -278,6 +283,13 @@ class Guards {
   static bool is_near(const Address& address) {
     return address.index == no_reg && address.displacement >= -PRIVBOX_REACH &&
            address.displacement < static_cast<i32>(kPage - kClamped);
+  }
+
+  // No program is linked this low, so the displacement is no address and the base is no index.
+  static bool is_field(const Address& address) {
+    constexpr i32 kLargestField = 0x100000;
+    return address.index == no_reg && address.base != no_reg &&
+           address.displacement >= -PRIVBOX_REACH && address.displacement < kLargestField;
   }
 
   Label failure(Reg cleared, RegSet borrowed) {
