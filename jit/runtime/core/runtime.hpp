@@ -24,10 +24,10 @@ class Runtime {
   // Null while the process runs natively. It is never destroyed: threads outlive exit handlers.
   static Runtime* get() { return instance_.load(std::memory_order_acquire); }
 
-  // Asking for the pid is optional, since a seccomp filter may forbid it.
-  static Failure start(Mode mode, bool report_failures, bool track_pid) try {
-    auto* runtime = new (PagePool::take(sizeof(Runtime))) Runtime(report_failures);
-    if (track_pid) runtime->owner_pid_ = system_call(SYS_getpid);
+  // Only with figures does it log side exits and ask for the pid, which a filter may forbid.
+  static Failure start(Mode mode, bool report_failures, bool keeps_figures) try {
+    auto* runtime = new (PagePool::take(sizeof(Runtime))) Runtime(report_failures, keeps_figures);
+    if (keeps_figures) runtime->owner_pid_ = system_call(SYS_getpid);
     if (system_call(SYS_madvise, address_of(runtime->own_), kPage, MADV_WIPEONFORK) != 0) {
       return fail(ENOSYS, "the kernel has no MADV_WIPEONFORK");
     }
@@ -143,7 +143,8 @@ class Runtime {
     Purse purse;
   };
 
-  explicit Runtime(bool report_failures) : report_failures_(report_failures) {}
+  Runtime(bool report_failures, bool keeps_figures)
+      : keeps_figures_(keeps_figures), report_failures_(report_failures) {}
 
   static Failure out_of_memory() { return {ENOMEM, {"there is no memory left for a box"}}; }
 
@@ -206,13 +207,13 @@ class Runtime {
   // What another thread of the parent was changing at the fork cannot be trusted, or destroyed.
   Failure take_over() {
     new (&threads_) Threads;
-    new (&stacks_) RuntimeStacks;
-    new (&exits_) SideExits(&own_->generation, prices_, own_->purse);
+    stacks_.note_fork();
+    new (&exits_) SideExits(&own_->generation, prices_, own_->purse, keeps_figures_);
     new (&perf_map_) PerfMap;
     const Failure failure = changing_ ? open_box(box_->mode()) : Failure{};
     box_->note_fork();
     inherited_code_end_ = box_->twin().code_end();
-    if (owner_pid_ != 0) owner_pid_ = system_call(SYS_getpid);
+    if (keeps_figures_) owner_pid_ = system_call(SYS_getpid);
     own_->generation = ++generations_;
     return failure;
   }
@@ -239,7 +240,7 @@ class Runtime {
     if (Thread::current() == nullptr) return;
     const SignalsBlocked blocked;
     const Locked locked(runtime.own_->lock);
-    if (runtime.is_inherited()) new (&runtime.stacks_) RuntimeStacks;
+    if (runtime.is_inherited()) runtime.stacks_.note_fork();
     if (context.generation == runtime.own_->generation) {
       unless_out_of_memory([&] { return runtime.threads_.remove(*Thread::current()), Failure{}; });
     }
@@ -304,13 +305,14 @@ class Runtime {
 
   static inline std::atomic<Runtime*> instance_;
 
+  bool keeps_figures_;
   Own* own_ = new (PagePool::take(kPage)) Own{};
   Tuning tuning_ = requested_tuning();
   std::optional<Prices> prices_ = tuning_.weighs ? std::optional(measure_prices()) : std::nullopt;
   Box* box_ = nullptr;
   Threads threads_;
   RuntimeStacks stacks_;
-  SideExits exits_{&own_->generation, prices_, own_->purse};
+  SideExits exits_{&own_->generation, prices_, own_->purse, keeps_figures_};
   PerfMap perf_map_;
   bool wants_perf_map_ = PerfMap::is_wanted();
   pthread_key_t thread_key_{};

@@ -26,8 +26,8 @@ inline SystemCall pending_system_call() {
 class SideExits {
  public:
   // `alive` is a word that a fork zeroes. With prices, mode `auto` weighs.
-  SideExits(const void* alive, std::optional<Prices> prices, Purse& purse)
-      : alive_(alive), prices_(prices), purse_(purse) {}
+  SideExits(const void* alive, std::optional<Prices> prices, Purse& purse, bool keeps_log)
+      : alive_(alive), prices_(prices), purse_(purse), keeps_log_(keeps_log) {}
 
   const ExitLog& log() const { return log_; }
 
@@ -38,7 +38,7 @@ class SideExits {
     Verdict verdict = Verdict::gains;
     if (exit != Exit::forked && exit != Exit::refused && exit != Exit::debugger) {
       ++context.side_exits;
-      log_.add(pc, exit);
+      if (keeps_log_) log_.add(pc, exit);
       if (prices_) verdict = weigh(exit);
     }
     const u32 code_end = box.twin().code_end();
@@ -159,6 +159,7 @@ class SideExits {
   const void* alive_;
   std::optional<Prices> prices_;
   Purse& purse_;
+  bool keeps_log_;
   ExitLog log_;
   debugger::Breakpoints breakpoints_;
   bool found_no_box_ = false;

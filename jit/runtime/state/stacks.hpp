@@ -9,7 +9,7 @@
 #include <boost/context/protected_fixedsize_stack.hpp>
 #include <csignal>
 
-#include "../../common/containers.hpp"
+#include "../../common/vector.hpp"
 
 namespace privbox::jit {
 
@@ -43,6 +43,9 @@ class RuntimeStacks {
     system_call(SYS_madvise, top - size_, size_, MADV_DONTNEED);
     link_of(top) = std::exchange(spare_, top);
   }
+
+  // In the child. Another thread of the parent may have been changing these.
+  void note_fork() { mapped_apart_ = spare_ = uncut_ = slab_end_ = 0; }
 
  private:
   static constexpr u32 kMostMappedApart = 1024;
