@@ -32,14 +32,6 @@ const bool started_for_c =
                     jit::Edges::kNative, stack);
 }
 
-// A child would make it at its first entry, by when a daemon's filter may forbid that.
-int make_childs_box() {
-  jit::Runtime* runtime = jit::Runtime::get();
-  if (runtime == nullptr || runtime->is_stopped()) return 0;
-  const jit::Failure failure = runtime->with_box([](jit::Box& box) { return box.attach(); });
-  return jit::Process::get().is_required() ? failure.code : 0;
-}
-
 // A library's initialisers may run before the program's.
 void add_module(jit::u64 marked_start, jit::u64 marked_end) {
   jit::run_natively([=] {
@@ -54,8 +46,7 @@ void add_module(jit::u64 marked_start, jit::u64 marked_end) {
 int privbox_load_address(void (*function)()) {
   return -jit::run_natively([function] {
     jit::start_when_ready();
-    const int error = make_childs_box();
-    return error != 0 ? error : jit::Process::get().prepare(jit::address_of(function)).code;
+    return jit::Process::get().prepare(jit::address_of(function)).code;
   });
 }
 

@@ -55,6 +55,8 @@ class Process {
     if (Runtime* runtime = Runtime::get()) {
       bool is_code = true;
       failure = runtime->with_box([&](Box& box) {
+        // A child would make its box at its first entry, by when a daemon's filter may forbid that.
+        if (Failure refused = box.attach()) return refused;
         is_code = !box.code().code_at(function).empty();
         return is_code ? box.translate(function, Box::kEager) : Failure{};
       });
