@@ -34,7 +34,8 @@ FULL = {
 }
 # The names that the units above have in later versions.
 RENAMED = {"unit/cluster-scripting": "unit/cluster/scripting"}
-WITHOUT_COUNTS: set[str] = set()
+# Each of its servers is made to crash, and so writes no stats line.
+WITHOUT_COUNTS = {"unit/moduleapi/crash"}
 FLAKY_ON_STOCK: dict[str, Flaky] = {}
 
 
