@@ -16,17 +16,24 @@ debian_mirrors() {
       $3 == "main" && $2 ~ /^(bookworm|trixie|forky)$/ { print $1, suffix }' | sort -u | grep .
 }
 
-# use_release deb|deb-src RELEASE STATE sets `options` to an apt state for that release alone, in
-# the directory STATE, and brings it up to date. It fails if the machine has no mirror.
-use_release() {
-  local state=$3
+# use_own_lists STATE [OPTION...] sets `options` to package lists in the directory STATE, and brings
+# those up to date.
+use_own_lists() {
+  local state=$1
   mkdir -p "$state/lists/partial" "$state/cache"
-  debian_mirrors | awk -v kind="$1" -v release="$2" '{ print kind, $1, release $2, "main" }' \
-    >"$state/sources.list" || return
   # The machine's update hooks need root and concern its own lists.
   printf '#clear APT::Update::%s;\n' Pre-Invoke Post-Invoke Post-Invoke-Success >"$state/apt.conf"
-  options=(-c "$state/apt.conf" -o "Dir::Etc::SourceList=$state/sources.list" -o Dir::Etc::SourceParts=/dev/null
-    -o "Dir::State::Lists=$state/lists" -o "Dir::Cache=$state/cache" -o APT::Default-Release=
-    -o Acquire::Retries=3)
+  options=(-c "$state/apt.conf" -o "Dir::State::Lists=$state/lists" -o "Dir::Cache=$state/cache"
+    -o Acquire::Retries=3 "${@:2}")
   apt-get "${options[@]}" update >"$state/update.log" 2>&1 || cat "$state/update.log" >&2
+}
+
+# use_release deb|deb-src RELEASE STATE does that for one release alone. It fails if the machine has
+# no mirror.
+use_release() {
+  mkdir -p "$3"
+  debian_mirrors | awk -v kind="$1" -v release="$2" '{ print kind, $1, release $2, "main" }' \
+    >"$3/sources.list" || return
+  use_own_lists "$3" -o "Dir::Etc::SourceList=$3/sources.list" -o Dir::Etc::SourceParts=/dev/null \
+    -o APT::Default-Release=
 }
