@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: MIT
-// The memory of the runtime's containers.
+// The memory of the runtime's containers. It comes from mmap, since a side exit can come from
+// inside malloc.
 #pragma once
 
 #include <atomic>

@@ -4,6 +4,7 @@
 // back to the same place.
 #pragma once
 
+#include "../common/log.hpp"
 #include "code_source.hpp"
 #include "profile.hpp"
 #include "region.hpp"

@@ -4,7 +4,8 @@
 
 #include "../../base/box_and_domains.hpp"
 #include "../../base/symbols.hpp"
-#include "../common/containers.hpp"
+#include "../common/address_map.hpp"
+#include "../common/log.hpp"
 #include "code_source.hpp"
 #include "mappings.hpp"
 #include "plugins.hpp"

@@ -3,7 +3,7 @@
 // where indirect branches go. Threads update it without locks; a lost count costs only speed.
 #pragma once
 
-#include "../common/containers.hpp"
+#include "../common/address_map.hpp"
 #include "instruction.hpp"
 
 namespace privbox::jit {

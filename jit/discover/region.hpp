@@ -2,7 +2,7 @@
 // What discovery hands to translation, and what earlier translations left for both.
 #pragma once
 
-#include "../common/containers.hpp"
+#include "../common/address_map.hpp"
 #include "instruction.hpp"
 
 namespace privbox::jit {

@@ -7,7 +7,7 @@
 #include <bit>
 #include <span>
 
-#include "../common/containers.hpp"
+#include "../common/vector.hpp"
 #include "../discover/instruction.hpp"
 
 namespace privbox::jit::x86 {

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "../../base/key_instructions.hpp"
-#include "../common/containers.hpp"
+#include "../common/vector.hpp"
 #include "../common/verifier.hpp"
 #include "../discover/reencode.hpp"
 #include "assembler.hpp"

@@ -4,7 +4,7 @@
 
 #include <span>
 
-#include "../common/containers.hpp"
+#include "../common/vector.hpp"
 #include "../common/verifier.hpp"
 #include "emitter.hpp"
 

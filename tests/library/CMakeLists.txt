@@ -43,7 +43,7 @@ target_link_libraries(differential_test PRIVATE privbox::compiled privbox::Zydis
 privbox_test_in_both_modes(library.differential differential_test)
 
 # Only the twin can be stepped through.
-add_executable(marks_test marks_test.cpp steps_test.cpp)
+add_executable(marks_test address_map_test.cpp marks_test.cpp steps_test.cpp)
 target_link_libraries(marks_test PRIVATE privbox::privbox GTest::gtest_main)
 add_test(NAME library.marks COMMAND marks_test)
 set_tests_properties(library.marks PROPERTIES ENVIRONMENT PRIVBOX_MODE=user)

@@ -9,7 +9,7 @@
 #include <string_view>
 
 #include "../../../base/elf_file.hpp"
-#include "../../common/containers.hpp"
+#include "../../common/vector.hpp"
 #include "../../discover/code_source.hpp"
 
 namespace privbox::jit {

@@ -4,7 +4,7 @@
 // nothing but addresses, each of which the parent checks and translates for itself.
 #pragma once
 
-#include "../../common/containers.hpp"
+#include "../../common/address_map.hpp"
 
 namespace privbox::jit {
 

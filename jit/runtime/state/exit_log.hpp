@@ -2,7 +2,7 @@
 // How often each address caused each kind of side exit.
 #pragma once
 
-#include "../../common/containers.hpp"
+#include "../../common/address_map.hpp"
 #include "../../common/context.hpp"
 
 namespace privbox::jit {

@@ -4,7 +4,7 @@
 
 #include <boost/intrusive/list.hpp>
 
-#include "../../common/containers.hpp"
+#include "../../common/address_map.hpp"
 #include "../../common/context.hpp"
 #include "../../common/verifier.hpp"
 #include "../../discover/code_source.hpp"

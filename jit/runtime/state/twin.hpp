@@ -4,6 +4,7 @@
 #pragma once
 
 #include "../../../base/box_and_domains.hpp"
+#include "../../common/log.hpp"
 #include "../../translate/image.hpp"
 
 namespace privbox::jit {
