@@ -57,13 +57,8 @@ def box_count(server: Server, name: str) -> int:
 
 
 def count(server: Server, requests: int) -> Counts:
-    server.load(requests // 4)
+    server.load(requests)
     counts = Counts()
-
-    # A pass of its own, since the tracepoint adds instructions to every system call.
-    before = process_cpu_ns(server.pid)
-    timed_requests = server.load(requests)
-    spent = process_cpu_ns(server.pid) - before
 
     counters = [open_system_call_counter(thread) for thread in server.loop_threads()]
     gate_calls, side_exits = box_count(server, "gate_calls"), box_count(server, "side_exits")
@@ -73,7 +68,12 @@ def count(server: Server, requests: int) -> Counts:
     for counter in counters:
         counts.system_calls += int.from_bytes(os.read(counter, 8), sys.byteorder)
         os.close(counter)
-    counts.cpu_ns = spent * counts.requests // timed_requests
+
+    # A pass of its own, since the tracepoint adds instructions to every system call. It comes last,
+    # when the hot code has been optimised.
+    before = process_cpu_ns(server.pid)
+    timed_requests = server.load(requests)
+    counts.cpu_ns = (process_cpu_ns(server.pid) - before) * counts.requests // timed_requests
     return counts
 
 

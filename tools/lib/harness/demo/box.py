@@ -24,9 +24,9 @@ def check_boxed(counts: Counts) -> None:
 
 
 def crossing_ns() -> float:
-    """A null system call on the real CPU: the best of several short runs."""
+    """A null system call on the real CPU: the best of three runs."""
     options = ["--benchmark_filter=^getppid/stock", "--benchmark_format=json"]
-    options += ["--benchmark_min_time=0.02", "--benchmark_repetitions=15"]
+    options.append("--benchmark_repetitions=3")
     runs = json_output([built("bin/bench-calls"), *options])["benchmarks"]
     return min(float(run["cpu_time"]) for run in runs if run["run_type"] == "iteration")
 
