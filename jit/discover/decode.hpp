@@ -278,7 +278,17 @@ class Decoder {
     if (in_.meta.category == ZYDIS_CATEGORY_STRINGOP) return Kind::string;
     out_.prefetch = in_.meta.category == ZYDIS_CATEGORY_PREFETCH;
     if (out_.layout.encoding == Encoding::legacy && out_.fields.rm != no_reg) find_memory_form();
+    out_.narrows = writes_narrowly();
     return classify_allowed();
+  }
+
+  bool writes_narrowly() const {
+    if (out_.layout.encoding != Encoding::legacy || out_.layout.repeat != 0) return false;
+    if (in_.operand_width != 32) return false;
+    const u8 opcode = in_.opcode;
+    const bool is_listed = (opcode & 0xc1) == 1 || (opcode & 0xf5) == 0x81 || opcode == 0x8d;
+    return in_.mnemonic == ZYDIS_MNEMONIC_MOVZX ||
+           (in_.opcode_map == ZYDIS_OPCODE_MAP_DEFAULT && is_listed);
   }
 
   // A new rsp is checked once it is known. If it fails, the instruction runs again from its start.

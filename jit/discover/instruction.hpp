@@ -104,6 +104,7 @@ struct Instruction {
   bool takes_memory : 1 = false;  // does the same with memory in place of its `rm` register
   bool reversible : 1 = false;    // has a direction bit, which swaps `reg` and `rm`
   bool plain_move : 1 = false;    // its access shows the verifier that the base is near user memory
+  bool narrows : 1 = false;       // the verifier knows that what it writes is below 2^32
   bool jumped_to : 1 = false;
   bool called : 1 = false;
   bool return_site : 1 = false;

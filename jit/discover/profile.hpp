@@ -88,10 +88,21 @@ class Profile {
     return std::span(targets_).subspan(cases->first, cases->count);
   }
 
+  // The address of the word in which system calls are counted.
+  u64 system_calls() {
+    if (system_calls_ == 0) system_calls_ = new_word();
+    return system_calls_;
+  }
+
+  // For good, since optimised code counts no calls.
+  bool has_called_often() const { return has_called_often_; }
+
   // Begins a round, after so many ticks. False if no more blocks have become hot.
   bool promote(u64 ticks) {
     bool any = false;
     ++round_;
+    const u64 calls = __atomic_exchange_n(pointer_to<u64>(system_calls()), 0, __ATOMIC_RELAXED);
+    has_called_often_ |= calls > ticks / kTicksPerCall;
     notes_.blocks.for_each([&](u64 /*pc*/, Block& block) {
       const u64 count = read(block.counter);
       const u64 least = ticks / (block.role == Role::block ? kTicksPerHotBlock : kTicksPerHotHead);
@@ -122,6 +133,7 @@ class Profile {
   static constexpr u64 kTicksPerHotBlock = 50000;
   static constexpr u64 kTicksPerHotHead = 5000;
   static constexpr u64 kTicksPerBusyBlock = 2000;
+  static constexpr u64 kTicksPerCall = 300;
   static constexpr u64 kWordsAtOnce = 8192;
 
   static u64 read(u64 word) { return __atomic_load_n(pointer_to<u64>(word), __ATOMIC_RELAXED); }
@@ -136,7 +148,9 @@ class Profile {
   Notes notes_;
   Vector<u64> targets_;
   Vector<Vector<u64>> words_;
+  u64 system_calls_ = 0;
   u32 round_ = 0;
+  bool has_called_often_ = false;
 };
 
 }  // namespace privbox::jit

@@ -23,6 +23,8 @@ struct Region {
   Vector<Run> runs = vector_with_room<Run>(8192);  // in the order of the image
   // Known already, but not yet reachable through the table.
   Vector<u64> new_entries;
+  // Hot code that seldom calls the kernel. It is worth longer guards that the CPU runs faster.
+  bool computes = false;
 };
 
 // A native address that an earlier image translated. Offsets are from the start of the box.
@@ -46,6 +48,8 @@ struct Options {
   bool flags_cross_calls = false;
   bool counts_system_calls = false;
   bool checks_keep_zero_flag = true;
+  // A check of the base alone is cheaper than one of the sum, but fails if only the sum is valid.
+  bool checks_bases = true;
   // Without, the verifier rejects the code. It shows what hardware like SPAP would save.
   bool guards_data = true;
 };

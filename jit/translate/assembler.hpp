@@ -93,6 +93,7 @@ class Assembler {
   void shl(Operand word, Operand by) { write(ZYDIS_MNEMONIC_SHL, word, by); }
   void shrx(Operand to, Operand from, Operand by) { write(ZYDIS_MNEMONIC_SHRX, to, from, by); }
   void syscall() { write(ZYDIS_MNEMONIC_SYSCALL); }
+  void test(Operand left, Operand right) { write(ZYDIS_MNEMONIC_TEST, left, right); }
   void xrstor64(Operand area) { write(ZYDIS_MNEMONIC_XRSTOR64, area); }
   void xsave64(Operand area) { write(ZYDIS_MNEMONIC_XSAVE64, area); }
 

@@ -280,6 +280,10 @@ class ControlTranslator {
       out_.land(ordinary);
       out_.land(replaces_nothing);
     }
+    if (profile_ != nullptr && instruction.live_flags == 0) {
+      out_.constant(kScratch, profile_->system_calls());
+      out_->inc(memory(at(kScratch)));
+    }
     if (counts_system_calls_) count_system_call(instruction.live_flags);
     out_.store_constant(kPcHome, instruction.pc, kScratch);
     out_->mov(memory(home(rsp)), gp(kStack));

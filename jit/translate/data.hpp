@@ -187,14 +187,15 @@ class DataTranslator {
     out_.bytes(reencode(instruction,
                         {holders[fields.reg], holders[fields.rm], holders[fields.vvvv]}, address));
     if (instruction.plain_move) guards_.note_access(address);
-    guards_.clobbered(instruction.writes & ~kSpecial);
-
+    RegSet written = instruction.writes & ~kSpecial;
     Mark done = guards_.after(instruction.next());
     for (const Reg reg : {rsp, r9, r10, r11}) {
       if ((instruction.writes & bit(reg)) == 0) continue;
       done.moved(reg, holders[reg]);
-      guards_.clobbered(bit(holders[reg]));
+      written |= bit(holders[reg]);
     }
+    guards_.clobbered(written);
+    if (instruction.narrows) guards_.narrowed(written);
     out_.mark(done);
     for (const Reg reg : {r9, r10, r11}) {
       if ((instruction.writes & bit(reg)) != 0) guards_.store(reg, holders[reg]);

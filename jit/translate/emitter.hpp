@@ -135,6 +135,16 @@ class Emitter {
     halve(to);
   }
 
+  // Code that never runs, and holds the word that trims read.
+  Label word_for_trims() {
+    constant(kScratch, INT64_MAX);
+    return Label::at(offset() - sizeof(u64));
+  }
+  void trim(Reg reg, Label word) {
+    const auto rex = static_cast<u8>(0x48 | (reg & 8) >> 1);
+    long_branch({rex, 0x23, static_cast<u8>((reg & 7) << 3 | 5)}, word);  // and reg, [rip + word]
+  }
+
   // `count` is overwritten, and is not `from`.
   void clamp(Reg to, Reg from, Reg count) {
     assembler_.mov(gp(count).r32(), 63);

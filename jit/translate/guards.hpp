@@ -3,6 +3,8 @@
 // state through straight-line code, and never knows more than the verifier does.
 #pragma once
 
+#include <optional>
+
 #include "../discover/region.hpp"
 #include "emitter.hpp"
 
@@ -37,11 +39,16 @@ class Guards {
       : out_(out),
         tls_offset_(options.context_tls_offset),
         guards_data_(options.guards_data),
+        checks_bases_(options.checks_bases),
         kept_by_checks_(options.checks_keep_zero_flag ? kZeroFlag | kZeroFlag << 6 : 0) {}
+
+  // On AMD's CPUs btr takes twice the cycles of a trim. Call it before any code is written.
+  void prefer_trims() { trim_word_ = out_.word_for_trims(); }
 
   // At a label, and after a call.
   void forget() {
     safe_ = bit(kContext) | bit(kStack);
+    narrow_ = narrow_homes_ = 0;
     touched_ = false;
     scratch_ = {};
   }
@@ -66,7 +73,8 @@ class Guards {
   void move_stack(i32 distance) { stack_delta_ += distance; }
   bool stack_touched() const { return touched_ || !guards_data_; }
   void note_access(const Address& address) {
-    touched_ |= address.base == kStack && std::abs(address.displacement) <= PRIVBOX_REACH;
+    touched_ |= address.base == kStack && address.index == no_reg &&
+                std::abs(address.displacement) <= PRIVBOX_REACH;
   }
 
   // Moves r10 so that the delta is `wanted`. `state` is where the program stands meanwhile.
@@ -109,8 +117,11 @@ class Guards {
   // The CPU's `registers` were written.
   void clobbered(RegSet registers) {
     safe_ &= ~registers | bit(kContext) | bit(kStack);
+    narrow_ &= ~registers;
     if ((registers & (bit(kScratch) | bit(scratch_.reg))) != 0) scratch_ = {};
   }
+  // And what was written is below 2^32, so that they may be indexes.
+  void narrowed(RegSet registers) { narrow_ |= registers; }
 
   void set_constant(Reg reg, u64 value) {
     out_.constant(reg, value);
@@ -133,10 +144,11 @@ class Guards {
       copied(holder, kStack);
       return;
     }
+    const u32 size = (narrow_homes_ & bit(reg)) != 0 ? 4 : 8;
     if (reg == rsp) {
       out_->lea(gp(holder), memory(stack()));
     } else if (is_displaced(reg) && !scratch_holds(reg)) {
-      out_->mov(gp(holder), memory(home(reg)));
+      out_->mov({holder, size}, memory(home(reg), size));
     } else {
       const Reg source = is_displaced(reg) ? kScratch : reg;
       out_->mov(gp(holder), gp(source));
@@ -144,6 +156,7 @@ class Guards {
       return;
     }
     clobbered(bit(holder));
+    if (size == 4) narrowed(bit(holder));
     if (holder == kScratch && reg != rsp) scratch_ = {Scratch::value, reg};
   }
 
@@ -157,6 +170,7 @@ class Guards {
   // Makes the CPU's `holder` the new value of the displaced `reg`.
   void store(Reg reg, Reg holder) {
     out_->mov(memory(home(reg)), gp(holder));
+    narrow_homes_ = is_narrow(holder) ? narrow_homes_ | bit(reg) : narrow_homes_ & ~bit(reg);
     if (scratch_.reg == reg) scratch_ = {};
     if (holder == kScratch) scratch_ = {Scratch::value, reg};
   }
@@ -213,11 +227,14 @@ class Guards {
       return at(kScratch, original.displacement);
     }
     Address address = locate(instruction);
-    const bool simple = address.index == no_reg && address.displacement >= -PRIVBOX_REACH;
-    if ((simple && is_safe(address.base)) || !guards_data_) return address;
-    if (may_check_ && !instruction.prefetch && is_field(address)) {
-      check(address.base);
-      return address;
+    if (!guards_data_) return address;
+    if (const std::optional<Address> based = by_base(address, instruction)) {
+      if (based->base == no_reg || is_safe(based->base)) return *based;
+      if (may_check_ && checks_bases_ && !instruction.prefetch &&
+          based->displacement < kLowestAddress) {
+        check(based->base);
+        return *based;
+      }
     }
     if (!is_near(address)) {
       out_->lea(gp(kScratch), memory(address));
@@ -229,20 +246,27 @@ class Guards {
       mask_into_scratch(address.base);
     } else if (may_check_) {
       check(address.base);
+      return address;
     } else {
       clamp_into_scratch(address.base);
     }
     return at(kScratch, address.displacement);
   }
 
-  // The register is safe whichever way the branch is predicted. Of the flags it keeps ZF.
+  // The register is safe whichever way the branch is predicted. It keeps ZF, if that is live.
   void check(Reg reg) {
-    const Mark state = out_.last_mark();
-    out_->btr(gp(reg), 63);
-    out_.mark(state.checking(reg));
-    out_.jump_if(kIfCarry, failure(reg, borrowed_));
-    out_.mark(state);
-    safe_ |= bit(reg);
+    if (trim_word_ && flags_dead_) {
+      out_->test(gp(reg), gp(reg));
+      out_.jump_if(kIfSign, failure(rsp, borrowed_));
+      out_.trim(reg, *trim_word_);
+    } else {
+      const Mark state = out_.last_mark();
+      out_->btr(gp(reg), 63);
+      out_.mark(state.checking(reg));
+      out_.jump_if(kIfCarry, failure(reg, borrowed_));
+      out_.mark(state);
+    }
+    made_safe(reg);
   }
 
   // For implicit operands, which have to be safe where they are.
@@ -273,6 +297,9 @@ class Guards {
   const Vector<FailedCheck>& failed_checks() const { return failed_checks_; }
 
  private:
+  // No program is linked lower, so with less as its displacement the base is a pointer.
+  static constexpr i32 kLowestAddress = 0x100000;
+
   struct Scratch {
     enum Kind : u8 { unknown, value, clamped, constant } kind = unknown;
     Reg reg = no_reg;
@@ -285,11 +312,27 @@ class Guards {
            address.displacement < static_cast<i32>(kPage - kClamped);
   }
 
-  // No program is linked this low, so the displacement is no address and the base is no index.
-  static bool is_field(const Address& address) {
-    constexpr i32 kLargestField = 0x100000;
-    return address.index == no_reg && address.base != no_reg &&
-           address.displacement >= -PRIVBOX_REACH && address.displacement < kLargestField;
+  bool is_narrow(Reg reg) const { return (narrow_ & bit(reg)) != 0; }
+
+  // The same address, if it needs no more than a safe base.
+  std::optional<Address> by_base(Address address, const Instruction& instruction) const {
+    if (address.displacement < (address.base == no_reg ? 0 : -PRIVBOX_REACH)) return std::nullopt;
+    if (address.index == no_reg) return address;
+    // Through rbp a fault is another signal.
+    if (address.shift == 0 && !is_narrow(address.index) && address.index != rbp &&
+        is_narrow(address.base)) {
+      std::swap(address.base, address.index);
+    }
+    if (!is_narrow(address.index) || address.index == address.base ||
+        instruction.layout.high_byte) {
+      return std::nullopt;
+    }
+    return address;
+  }
+
+  void made_safe(Reg reg) {
+    safe_ |= bit(reg);
+    narrow_ &= ~bit(reg);
   }
 
   Label failure(Reg cleared, RegSet borrowed) {
@@ -327,13 +370,13 @@ class Guards {
       out_.mark(here());
       scratch_ = {};
     }
-    safe_ |= bit(kScratch);
+    made_safe(kScratch);
   }
 
   void mask_into_scratch(Reg reg) {
     out_.mask(kScratch, reg);
     scratch_ = {};
-    safe_ |= bit(kScratch);
+    made_safe(kScratch);
   }
 
   void mask_into_stack(Reg from, i32 displacement, Mark state) {
@@ -377,6 +420,8 @@ class Guards {
   Emitter& out_;
   i32 tls_offset_;
   bool guards_data_;
+  bool checks_bases_;
+  std::optional<Label> trim_word_;
   FlagSet kept_by_checks_;
   u64 pc_ = 0;
   bool flags_dead_ = false;
@@ -384,6 +429,8 @@ class Guards {
   i32 stack_delta_ = 0;
   bool touched_ = false;
   RegSet safe_ = 0;
+  RegSet narrow_ = 0;
+  RegSet narrow_homes_ = 0;  // the displaced registers with such a value
   RegSet borrowed_ = 0;
   Scratch scratch_;
   Vector<FailedCheck> failed_checks_ = vector_with_room<FailedCheck>(16384);

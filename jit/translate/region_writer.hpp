@@ -19,7 +19,9 @@ class RegionWriter {
         profile_(profile),
         guards_(out, options),
         detours_(out, guards_, known, routines),
-        control_(region, out, guards_, data_, detours_, options, profile) {}
+        control_(region, out, guards_, data_, detours_, options, profile) {
+    if (region.computes) guards_.prefer_trims();
+  }
 
   // Takes each instruction that it writes off `budget`, and stops at 0. True at the main line's
   // end.

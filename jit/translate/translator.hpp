@@ -63,7 +63,9 @@ class Translator {
   bool optimise_some(i64 budget) {
     if (gatherer_) {
       if (!gatherer_->gather_some(budget)) return false;
-      begin_draft(Arranger(std::move(*gatherer_).finish()).run(), nullptr);
+      Region region = Arranger(std::move(*gatherer_).finish()).run();
+      region.computes = !profile_.has_called_often();
+      begin_draft(std::move(region), nullptr);
       gatherer_.reset();
     }
     return draft_ && draft_->writer.write_some(budget);

@@ -14,8 +14,10 @@
 #define PRIVBOX_BIT(n)		(1U << (n))
 #define PRIVBOX_ALWAYS_SAFE	(PRIVBOX_BIT(PRIVBOX_R9) | PRIVBOX_BIT(PRIVBOX_R10))
 
+#define PRIVBOX_OP_AND		0x23
 #define PRIVBOX_OP_LEA		0x8d
 #define PRIVBOX_OP_MOV_IMM	0xb8
+#define PRIVBOX_OP_MOVZX	(PRIVBOX_MAP_0F * 256 + 0xb6)	/* and the next */
 #define PRIVBOX_OP_BIT_IMM	(PRIVBOX_MAP_0F * 256 + 0xba)
 #define PRIVBOX_OP_SHIFTX	((PRIVBOX_MAP_VEX + 1) * 256 + 0xf7)
 #define PRIVBOX_OP_RORX		((PRIVBOX_MAP_VEX + 2) * 256 + 0xf0)
@@ -63,6 +65,7 @@ struct privbox_walk {
 	__u32 size;
 	__u32 at;		/* the current unit */
 	__u32 safe;		/* a set of registers */
+	__u32 narrow;		/* those that are below 2^32 */
 	__u32 touched;		/* r10 is */
 	struct privbox_verdict verdict;
 };
@@ -310,14 +313,25 @@ PRIVBOX_LOCAL int privbox_need_safe(struct privbox_walk *w, __u32 number)
 	return 0;
 }
 
+/* Whether @insn is "and R, [rip + d]", with a word of this image that lacks bit 63. */
+PRIVBOX_LOCAL int privbox_is_trim(const struct privbox_walk *w, const struct privbox_insn *insn)
+{
+	__s64 word = (__s64)w->at + insn->length + insn->displacement;
+
+	return privbox_is_wide(insn, PRIVBOX_OP_AND) && insn->base == PRIVBOX_RIP &&
+	       word >= 0 && word + 8 <= w->size && !(w->code[word + 7] & 0x80);
+}
+
 PRIVBOX_LOCAL int privbox_check_memory(struct privbox_walk *w, const struct privbox_insn *insn)
 {
+	if (privbox_is_trim(w, insn))
+		return 0;
 	if (insn->base == PRIVBOX_RIP)
 		return privbox_reject(w, "an address relative to rip would expose the box");
 	if (insn->form->kind == PRIVBOX_KIND_ADDRESS)
 		return 0;
-	if (insn->index != PRIVBOX_NO_REGISTER)
-		return privbox_blame(w, insn->index, "is an index, so the address is not masked");
+	if (insn->index != PRIVBOX_NO_REGISTER && !(w->narrow & PRIVBOX_BIT(insn->index)))
+		return privbox_blame(w, insn->index, "is an index that may exceed 32 bits");
 	if (insn->base == PRIVBOX_NO_REGISTER) {
 		if (insn->displacement < 0)
 			return privbox_reject(w, "the absolute address is in the kernel's half");
@@ -352,13 +366,25 @@ PRIVBOX_LOCAL int privbox_always_accesses(const struct privbox_insn *insn)
 	       insn->opcode == 0xc7 || insn->opcode == 0x39 || insn->opcode == 0x3b;
 }
 
-/* Whether @unit is a mask, clamp, check, constant, copy or step: what it writes is safe. */
+/* Whether @insn is a mov, movzx, lea or one of the eight ALU operations, on 32 bits. */
+PRIVBOX_LOCAL int privbox_writes_narrowly(const struct privbox_insn *insn)
+{
+	__u32 opcode = insn->opcode;
+
+	if (!(insn->traits & PRIVBOX_T_W(0)) || !(insn->traits & PRIVBOX_T_PREFIX(0)))
+		return 0;
+	return (opcode & ~0x3eU) == 1 || (opcode & ~2U) == 0x81 || (opcode & ~2U) == 0x89 ||
+	       opcode == PRIVBOX_OP_LEA || (opcode & ~1U) == PRIVBOX_OP_MOVZX;
+}
+
+/* Whether what @unit writes is safe: it is a mask, clamp, check, trim, constant, copy or step. */
 PRIVBOX_LOCAL int privbox_writes_safely(const struct privbox_walk *w,
 					const struct privbox_unit *unit)
 {
 	const struct privbox_insn *insn = &unit->insn;
 
-	if (unit->shape == PRIVBOX_SHAPE_MASK || unit->shape == PRIVBOX_SHAPE_CLAMP)
+	if (unit->shape == PRIVBOX_SHAPE_MASK || unit->shape == PRIVBOX_SHAPE_CLAMP ||
+	    privbox_is_trim(w, insn))
 		return 1;
 	if (!(insn->traits & PRIVBOX_T_W(1)))
 		return 0;
@@ -391,8 +417,14 @@ PRIVBOX_LOCAL int privbox_check_data(struct privbox_walk *w, const struct privbo
 	if (unit->kind == PRIVBOX_KIND_STRING && privbox_check_string(w, insn))
 		return 1;
 
-	if (unit->shape == PRIVBOX_SHAPE_CLAMP)
+	if (unit->shape == PRIVBOX_SHAPE_CLAMP) {
 		w->safe &= ~PRIVBOX_BIT(insn->field[PRIVBOX_FIELD_VVVV]);
+		w->narrow &= ~PRIVBOX_BIT(insn->field[PRIVBOX_FIELD_VVVV]);
+	}
+	if (privbox_writes_narrowly(insn))
+		w->narrow |= written;
+	else
+		w->narrow &= ~written;
 	if (privbox_writes_safely(w, unit))
 		w->safe |= written;
 	else
@@ -413,6 +445,7 @@ PRIVBOX_LOCAL int privbox_check_data(struct privbox_walk *w, const struct privbo
 PRIVBOX_LOCAL void privbox_forget(struct privbox_walk *w)
 {
 	w->safe = PRIVBOX_ALWAYS_SAFE;
+	w->narrow = 0;
 	w->touched = 0;
 }
 

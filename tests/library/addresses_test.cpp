@@ -21,6 +21,10 @@ USE(load, "mov 8(%rdi), %rax");
 USE(load_with_flags, "mov 8(%rdi), %rax; sete %cl");
 USE(store_with_flags, "mov %rsi, -8(%rdi); sete %cl");
 USE(indexed_with_flags, "mov (%rdi, %rsi, 8), %rax; sete %cl");
+USE(narrow_index, "mov 8(%rdi, %rsi, 8), %rax");
+USE(narrow_base, "mov %rdi, %rbp; mov (%rsi, %rbp), %rax");
+USE(rbp_as_narrow_base, "xor %ebp, %ebp; mov (%rbp, %rdi), %rax");
+USE(far_field, "mov 0x8000(%rdi), %rax");
 USE(displaced_with_flags, "mov %rdi, %r10; mov (%r10), %rax; sete %cl");
 USE(after_prefetch, "prefetcht0 (%rdi); mov (%rdi), %rax; sete %cl");
 USE(string_with_flags, "mov $1, %ecx; rep stosb; sete %cl");
@@ -51,6 +55,10 @@ const std::array kUses = {NAMED(load),
                           NAMED(load_with_flags),
                           NAMED(store_with_flags),
                           NAMED(indexed_with_flags),
+                          NAMED(narrow_index),
+                          NAMED(narrow_base),
+                          NAMED(rbp_as_narrow_base),
+                          NAMED(far_field),
                           NAMED(displaced_with_flags),
                           NAMED(after_prefetch),
                           NAMED(string_with_flags),

@@ -94,6 +94,33 @@ TEST(Costs, BitStringsStayInTheBox) {
   EXPECT_LT(side_exits_of(privbox::boxed<flip_bits>), 256U);
 }
 
+// As a compressor's window does once it has moved on by more than its own address.
+long sum_from_negative_base(const unsigned char* low, int count) {
+  const long base = reinterpret_cast<long>(low) - INT32_MAX;
+  long sum = 0;
+  while (count-- > 0) {
+    asm volatile("mov %k2, %%eax; movzbl (%1, %%rax), %%eax; add %%rax, %0"
+                 : "+r"(sum)
+                 : "r"(base), "r"(INT32_MAX)
+                 : "rax", "memory");
+  }
+  return is_boxed() ? sum : -1;
+}
+
+TEST(Costs, ANegativeBaseWithAValidAddressSoonStaysInTheBox) {
+  in_child([] {
+    auto* low = static_cast<unsigned char*>(mmap(nullptr, kPage, PROT_READ | PROT_WRITE,
+                                                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_32BIT, -1, 0));
+    *low = 3;
+    const auto sum = [low] {
+      EXPECT_EQ(privbox::boxed<sum_from_negative_base>(low, 20000), 60000);
+    };
+    const std::uint64_t exits = side_exits_of(sum);
+    EXPECT_GT(exits, 100U);
+    EXPECT_LT(exits, 5000U);
+  });
+}
+
 long run_xtest() {
   long flags = 0;
   long kept = 0;

@@ -91,6 +91,11 @@ stepped_begin:
   cmp %r10, %r11
   mov (%r9, %r10, 8), %r11
   setne %dl
+  movzbl %dl, %r10d
+  lea cells(%rip), %rsi
+  mov (%rsi, %r10, 8), %rax
+  and $8, %eax
+  add (%rax, %r9), %r11
   mov $77, %r10d
   lock btc %r10, (%r9)
   setc %dl

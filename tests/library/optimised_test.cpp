@@ -146,6 +146,23 @@ TEST(Optimised, AFaultInAnInlinedFunctionShowsItsFrame) {
   });
 }
 
+TEST(Optimised, APointerWithItsTopBitSetFaultsAndKeepsIt) {
+  in_child([] {
+    struct sigaction action {};
+    action.sa_flags = SA_SIGINFO;
+    action.sa_sigaction = [](int, siginfo_t*, void* frame) {
+      greg_t& pointer = static_cast<ucontext_t*>(frame)->uc_mcontext.gregs[REG_RDI];
+      fault_caller = std::exchange(pointer, reinterpret_cast<greg_t>(&kValue));
+    };
+    sigaction(SIGSEGV, &action, nullptr);
+    ASSERT_TRUE(becomes_optimised([] { load_deeper(&kValue); }));
+    const greg_t wild = reinterpret_cast<greg_t>(&kValue) | INT64_MIN;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    EXPECT_EQ(privbox::invoke(hidden(&load_deeper), reinterpret_cast<long*>(wild)), kValue + 1);
+    EXPECT_EQ(fault_caller, wild);
+  });
+}
+
 TEST(Optimised, AHandlerCanChangeAnInlinedFunctionsReturnAddress) {
   in_child([] {
     struct sigaction action {};

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT
-// Optimising goes in steps, which change nothing of what it makes.
+// Optimising goes in steps, which change nothing of what it makes. The profile chooses its guards.
 #include <gtest/gtest.h>
 
 #include <vector>
@@ -31,7 +31,7 @@ struct Optimised {
 };
 
 // A first attempt is abandoned after `steps_in_vain`.
-Optimised optimise_long_loop(i64 step, int steps_in_vain = 0) {
+Optimised optimise_long_loop(i64 step, int steps_in_vain = 0, u64 system_calls = 0) {
   const u64 root = address_of(&long_loop);
   ProcessCode code;
   Translator translator(code, -64);
@@ -39,6 +39,7 @@ Optimised optimise_long_loop(i64 step, int steps_in_vain = 0) {
   EXPECT_TRUE(translator.translate(root));
   translator.profile().for_each_block(
       [](u64 /*pc*/, const Profile::Block& block) { *pointer_to<u64>(block.counter) = 100; });
+  *pointer_to<u64>(translator.profile().system_calls()) = system_calls;
   translator.profile().promote(1);
 
   translator.begin_optimising(root);
@@ -59,6 +60,17 @@ TEST(Steps, EachIsBoundedAndTheImageIsTheSame) {
   EXPECT_EQ(at_once.steps, 1);
   EXPECT_GE(in_steps.steps, 2 * 4000 / 100);
   EXPECT_TRUE(in_steps.image == at_once.image);
+}
+
+TEST(Guards, AreTrimsOnlyInCodeThatComputes) {
+  const auto has = [](const Optimised& optimised, std::initializer_list<u8> code) {
+    return !std::ranges::search(optimised.image, code).empty();
+  };
+  for (const u64 system_calls : {0, 1}) {
+    const Optimised optimised = optimise_long_loop(INT64_MAX, 0, system_calls);
+    EXPECT_EQ(has(optimised, {0x48, 0x23, 0x3d}), system_calls == 0);  // and rdi, [rip + d]
+    EXPECT_EQ(has(optimised, {0x48, 0x0f, 0xba, 0xf7, 63}), system_calls != 0);  // btr rdi, 63
+  }
 }
 
 TEST(Steps, AnAbandonedImageLeavesNothingBehind) {

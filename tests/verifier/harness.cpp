@@ -96,6 +96,7 @@ std::vector<Assembled> assemble_all(const std::vector<std::string>& sources) {
     text << R"(.intel_syntax noprefix
 .macro mask r; lea \r, [\r + \r]; rorx \r, \r, 1; .endm
 .macro check r; btr \r, 63; .endm
+.macro trim r; and \r, [rip + 81f + 2]; 81: movabs r11, 0x7fffffffffffffff; .endm
 .macro clamp r, x; mov r11d, 63; sarx r11, \x, r11; shrx \r, \x, r11; .endm
 .macro landing; or rsp, 0x800; .endm
 )";

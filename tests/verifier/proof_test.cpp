@@ -23,6 +23,9 @@ const std::vector<std::string>& guards() {
   static const std::vector<std::string> sources = {
       "btr rax, 63; jc 1f; mov bl, [rax - REACH]; 1:",
       "btr rax, 63; jc LEAVE; mov r10, rax; ret",
+      "test rax, rax; js LEAVE; trim rax; mov bl, [rax - REACH]",
+      "mov eax, ebx; mov bl, [r9 + rax*8 - REACH]",
+      "movzx eax, bx; sub eax, 1; mov bl, [rax*8]",
       "clamp r11, rax; mov bl, [r11 - REACH]",
       "lea rax, [rbx + rbx + 2]; rorx rax, rax, 1; mov bl, [rax - REACH]",
       "lea r10, [r10 + r10]; rorx r10, r10, 1; ret",
@@ -69,6 +72,11 @@ TEST_F(Proof, FailsForBrokenGuards) {
   const std::vector<std::pair<std::string, std::string>> broken = {
       {"mov al, [rax]", "an access misses the kernel"},
       {"test rax, rax; js LEAVE; mov al, [rax]", "an access misses the kernel"},
+      {"and rax, [rip + 1f + 2]; 1: movabs r11, 0xff00000000000000; mov al, [rax]",
+       "an access misses the kernel"},
+      {"and rax, [rip - 8]", "an access misses the kernel"},
+      {"movsxd rax, ebx; mov al, [r9 + rax]", "an access misses the kernel"},
+      {"mov ax, bx; mov al, [r9 + rax]", "an access misses the kernel"},
       {"btr rax, 0; mov al, [rax]", "an access misses the kernel"},
       {"mov ecx, 63; sarx rcx, rbx, rcx; shrx rax, rax, rcx; mov al, [rax]",
        "an access misses the kernel"},
@@ -106,6 +114,7 @@ TEST_F(Proof, EachGuardWithEachRegister) {
   for (const std::string& r : registers()) {
     add("movabs @, 0x7fffffffffffffff", r, "");
     add("check @", r, "");
+    add("trim @", r, "");
     for (const std::string& x : registers()) {
       add("clamp @, $", r, x);
       add("check $; mov @, $", r, x);
@@ -115,7 +124,7 @@ TEST_F(Proof, EachGuardWithEachRegister) {
     }
   }
   // 14 registers may be written, and 15 read. A clamp through r11 cannot read that.
-  EXPECT_EQ(offer_all(sources), 2 * 14 + 14 * 14 + 2 * 14 * 14 + 14 * 2 + 14 * 15);
+  EXPECT_EQ(offer_all(sources), 3 * 14 + 14 * 14 + 2 * 14 * 14 + 14 * 2 + 14 * 15);
 }
 
 TEST_F(Proof, EachGuardWithAnyOneByteChanged) {
@@ -151,6 +160,8 @@ TEST_F(Proof, AnyThreePiecesInARow) {
                                            "mov r10, rax",
                                            "mov rax, r10",
                                            "xchg rax, rbx",
+                                           "mov eax, ebx",
+                                           "mov bl, [r10 + rax*8]",
                                            "mov bl, [rax - REACH]",
                                            "mov [r10 + REACH], bl",
                                            "prefetcht0 [r10]",
@@ -175,7 +186,8 @@ TEST_F(Proof, AnyThreePiecesInARow) {
 TEST_F(Proof, EveryDisplacementThatIsAccepted) {
   for (const char* source :
        {"mask rax; vmovups zmm0, [rax + 0x12344]", "vmovups [r10 + 0x12344], zmm0",
-        "mov eax, [0x12344]", "lea r10, [rbx + rbx + 0x12344]; rorx r10, r10, 1; ret",
+        "mov eax, [0x12344]", "mov eax, ebx; mov al, [r10 + rax*8 + 0x12344]",
+        "lea r10, [rbx + rbx + 0x12344]; rorx r10, r10, 1; ret",
         "mov [r10 + 0x12344], al; lea r10, [r10 - REACH]; ret",
         "mov [r10 + 0x12344], al; lea r10, [r10 + REACH]; ret",
         "mov [r10 - REACH], al; lea r10, [r10 + 0x12344]; ret",

@@ -2,6 +2,7 @@
 #include "prover.hpp"
 
 #include <algorithm>
+#include <cstring>
 
 namespace privbox::testing {
 namespace {
@@ -94,8 +95,23 @@ z3::expr Prover::value(const ZydisDecodedOperand& op) {
   return unknown();
 }
 
-void Prover::access(const Decoded& d, const ZydisDecodedOperand& op) {
-  const z3::expr first = address(op, 0);
+// What an operand reads, if that is eight bytes of the image, which nothing can change.
+std::optional<int64_t> Prover::word_of_image(const ZydisDecodedOperand& op, uint32_t next) const {
+  if (op.type != ZYDIS_OPERAND_TYPE_MEMORY || op.mem.base != ZYDIS_REGISTER_RIP ||
+      op.mem.segment != ZYDIS_REGISTER_DS || op.size != 64 ||
+      op.actions != ZYDIS_OPERAND_ACTION_READ) {
+    return std::nullopt;
+  }
+  const int64_t at = next + op.mem.disp.value;
+  if (at < 0 || at + 8 > std::ssize(code_)) return std::nullopt;
+  int64_t word = 0;
+  std::memcpy(&word, &code_[at], sizeof word);
+  return word;
+}
+
+void Prover::access(const Decoded& d, const ZydisDecodedOperand& op, uint32_t next) {
+  if (word_of_image(op, next)) return;
+  const z3::expr first = address(op, next);
   if (d.insn.meta.category == ZYDIS_CATEGORY_STRINGOP) {
     // Each round but the first follows one that did not fault, in either direction.
     const z3::expr before = unknown();
@@ -124,6 +140,18 @@ void Prover::compute(const Decoded& d, uint32_t next) {
       case ZYDIS_MNEMONIC_MOVZX: result = value(op[1]); break;
       case ZYDIS_MNEMONIC_LEA: result = address(op[1], next); break;
       case ZYDIS_MNEMONIC_OR: result = value(op[0]) | value(op[1]); break;
+      case ZYDIS_MNEMONIC_AND: {
+        // Its top byte stands for the whole word.
+        const std::optional<int64_t> word = word_of_image(op[1], next);
+        result = value(op[0]) &
+                 (word ? z3::concat(number(*word).extract(63, 56), unknown(56)) : unknown());
+        break;
+      }
+      case ZYDIS_MNEMONIC_ADC:
+      case ZYDIS_MNEMONIC_ADD:
+      case ZYDIS_MNEMONIC_SBB:
+      case ZYDIS_MNEMONIC_SUB:
+      case ZYDIS_MNEMONIC_XOR: result = unknown(); break;
       case ZYDIS_MNEMONIC_BTR:
         if (wide) result = value(op[0]) & ~z3::shl(number(1), value(op[1]) & number(63));
         break;
@@ -204,7 +232,7 @@ bool Prover::step(const Decoded& d, uint32_t at) {
   for (const auto& op : d.operands()) {
     const bool memory =
         op.type == ZYDIS_OPERAND_TYPE_MEMORY && op.mem.type != ZYDIS_MEMOP_TYPE_AGEN;
-    if (memory && d.insn.mnemonic != ZYDIS_MNEMONIC_NOP) access(d, op);
+    if (memory && d.insn.mnemonic != ZYDIS_MNEMONIC_NOP) access(d, op, at + d.insn.length);
   }
   compute(d, at + d.insn.length);
   return true;

@@ -39,7 +39,7 @@ class Prover {
   void run_from(uint32_t at);
   bool step(const Decoded& d, uint32_t at);
   bool branch(const Decoded& d, uint32_t next);
-  void access(const Decoded& d, const ZydisDecodedOperand& op);
+  void access(const Decoded& d, const ZydisDecodedOperand& op, uint32_t next);
   void compute(const Decoded& d, uint32_t next);
   void arrive(int64_t target);
   void require(const z3::expr& claim, const char* what);
@@ -51,6 +51,8 @@ class Prover {
   z3::expr value(const ZydisDecodedOperand& op);
   z3::expr is_safe(const z3::expr& x);
   z3::expr invariant(bool may_be_full);
+  [[nodiscard]] std::optional<int64_t> word_of_image(const ZydisDecodedOperand& op,
+                                                     uint32_t next) const;
   [[nodiscard]] privbox_label label(int64_t at) const;
   [[nodiscard]] bool may_be_full(int64_t at) const;
 

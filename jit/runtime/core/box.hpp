@@ -164,6 +164,13 @@ class Box {
     return forget_translations();
   }
 
+  // A wild pointer is rare. Many failures mean a base that is negative and an address that is not.
+  Failure note_failed_check() {
+    if (++failed_checks_ != kMostFailedChecks) return {};
+    translator_.options.checks_bases = false;
+    return forget_translations();
+  }
+
   // These return the address of a thunk, or 0 if there can be none.
   u64 step_thunk(u64 pc) {
     const Range code = code_.code_at(pc);
@@ -194,6 +201,7 @@ class Box {
   static constexpr u32 kMostBytesForChildren = 16 << 20;
   static constexpr u64 kMaxTicksPerExit = 50000;
   static constexpr u32 kMaxRounds = 30;
+  static constexpr u64 kMostFailedChecks = 1000;
   static constexpr u32 kMostInPacedImage = 800;  // instructions
   static constexpr u32 kOptimisedInAStep = 1500;
   static constexpr u32 kStepAsBytes = 24 << 10;  // of a first translation, which take as long
@@ -265,6 +273,7 @@ class Box {
   u64 pace_;
   u64 optimised_for_ = 0;  // where the thread was that began the round
   u64 ticks_ = 0;
+  u64 failed_checks_ = 0;
   u32 rounds_ = 0;
   u32 next_thunk_ = Twin::kThunks;
   std::atomic<u64> epoch_ = 0;

@@ -44,6 +44,7 @@ class SideExits {
     const u32 code_end = box.twin().code_end();
     Failure failure;
     if (exit == Exit::system_call) failure = heed_system_call(box, verdict);
+    if (exit == Exit::address) failure = box.note_failed_check();
     if (!failure && verdict != Verdict::rests) failure = go_on(box, exit, verdict, door);
     if (exit == Exit::relink) Thread::current()->ledger.give_ticks(box.ticks_per_exit());
     if (prices_) purse_.pay_for_code(box.twin().code_end() - code_end, *prices_);

@@ -7,6 +7,8 @@
 #include <bit>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
+#include <optional>
 
 #include "../../../jit/common/verifier.hpp"
 #include "../oracle.hpp"
@@ -54,6 +56,10 @@ class Witness {
   static constexpr int64_t kKernel = -0x7f00'0000'0000;
   static constexpr int64_t kLowestSafe = -2 * PRIVBOX_REACH;
   static constexpr int64_t kBox = -0x7000'0000'0000;
+  static constexpr std::array kAlwaysWrite = {
+      ZYDIS_MNEMONIC_MOV, ZYDIS_MNEMONIC_LEA, ZYDIS_MNEMONIC_ADD,
+      ZYDIS_MNEMONIC_OR,  ZYDIS_MNEMONIC_ADC, ZYDIS_MNEMONIC_SBB,
+      ZYDIS_MNEMONIC_AND, ZYDIS_MNEMONIC_SUB, ZYDIS_MNEMONIC_XOR};
   static constexpr std::array<uint8_t, 7> kLanding = {0x48, 0x81, 0xcc, 0, 0x08, 0, 0};
 
   void expect(bool holds, const char* otherwise) const {
@@ -120,26 +126,47 @@ class Witness {
     if (d.insn.meta.category != ZYDIS_CATEGORY_COND_BR) enter();
   }
 
+  // The word of the box's code that an `and` reads, if it does.
+  [[nodiscard]] std::optional<int64_t> own_word(const Decoded& d) const {
+    const auto& from = d.storage[1];
+    if (d.insn.mnemonic != ZYDIS_MNEMONIC_AND || from.type != ZYDIS_OPERAND_TYPE_MEMORY ||
+        from.mem.base != ZYDIS_REGISTER_RIP) {
+      return std::nullopt;
+    }
+    const auto at = static_cast<uint64_t>(address(d, from) - kBox - PRIVBOX_CODE);
+    expect(at <= code_.size() - 8, "a read outside the code");
+    int64_t word = 0;
+    std::memcpy(&word, &code_[at], sizeof word);
+    return word;
+  }
+
   void access(const Decoded& d, const ZydisDecodedOperand& op) {
+    if (own_word(d)) return;
     expect(misses_kernel(address(d, op)), "an access to the kernel");
     expect(op.mem.segment != ZYDIS_REGISTER_FS && op.mem.segment != ZYDIS_REGISTER_GS, "a segment");
     // Control goes on only if this does not fault, so take the lowest r10 for which it does not.
     const bool faults =
         d.insn.mnemonic == ZYDIS_MNEMONIC_MOV || d.insn.mnemonic == ZYDIS_MNEMONIC_CMP;
     const bool in_user_memory = address(d, op) >= 0;
-    if (faults && !in_user_memory && op.mem.base == ZYDIS_REGISTER_R10) {
+    if (faults && !in_user_memory && op.mem.base == ZYDIS_REGISTER_R10 &&
+        op.mem.index == ZYDIS_REGISTER_NONE) {
       registers_[10] = std::max(-op.mem.disp.value, kLowestSafe);
     }
   }
 
   [[nodiscard]] int64_t result(const Decoded& d) const {
     const auto& from = d.storage[1];
-    if (d.insn.mnemonic == ZYDIS_MNEMONIC_MOVZX)
-      return d.storage[0].reg.value == ZYDIS_REGISTER_ECX ? 0xffff : kKernel;
+    if (d.insn.mnemonic == ZYDIS_MNEMONIC_MOVZX && d.insn.operand_width == 32) return 0xffff;
     if (d.insn.mnemonic == ZYDIS_MNEMONIC_MOV && d.insn.operand_width == 32 &&
         from.type == ZYDIS_OPERAND_TYPE_IMMEDIATE && from.imm.value.u == 63)
       return 63;
-    if (d.insn.operand_width != 64) return kKernel;
+    // An index of 0 is the worst for a base at the low end. bsf and others may not write at all.
+    const bool always_writes = d.storage[0].type == ZYDIS_OPERAND_TYPE_REGISTER &&
+                               d.storage[0].size == 32 &&
+                               std::ranges::count(kAlwaysWrite, d.insn.mnemonic) != 0;
+    if (d.insn.operand_width != 64) return always_writes ? 0 : kKernel;
+    if (const auto word = own_word(d))
+      return static_cast<int64_t>(value(d.storage[0].reg.value)) & *word;
     if (d.insn.mnemonic == ZYDIS_MNEMONIC_BTR && from.type == ZYDIS_OPERAND_TYPE_IMMEDIATE &&
         d.storage[0].type == ZYDIS_OPERAND_TYPE_REGISTER) {
       const uint64_t cleared = uint64_t{1} << from.imm.value.u % 64;
