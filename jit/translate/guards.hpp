@@ -317,7 +317,11 @@ class Guards {
   // The same address, if it needs no more than a safe base.
   std::optional<Address> by_base(Address address, const Instruction& instruction) const {
     if (address.displacement < (address.base == no_reg ? 0 : -PRIVBOX_REACH)) return std::nullopt;
-    if (address.index == no_reg) return address;
+    if (address.index == no_reg) {
+      const bool is_index = is_narrow(address.base) && address.displacement >= 0;
+      if (is_index && !instruction.layout.high_byte) std::swap(address.base, address.index);
+      return address;
+    }
     // Through rbp a fault is another signal.
     if (address.shift == 0 && !is_narrow(address.index) && address.index != rbp &&
         is_narrow(address.base)) {
