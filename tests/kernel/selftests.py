@@ -27,6 +27,8 @@ SCRIPT = """
     for command; do
       echo "== start"; timeout "$seconds" sh -c "$command" 2>&1; echo "\n== status $?"
     done"""
+# These register an rseq area of their own, as their scripts have them do.
+OWN_RSEQ = ("param_test", "syscall_errors_test", "check_optimized")
 TIMED_OUT = "status 124"
 # Each guest's options, and the programs that need it. The rest run in the usual one.
 SPECIAL_GUESTS = {
@@ -62,9 +64,11 @@ def commands_of(programs):
         variants = [""]
         if path.name.startswith("param_test"):
             variants = [f"-r 200 -t 12 -T {s} {d}" for s in STRUCTURES for d in DISTURBANCES]
+        tunables = "glibc.pthread.rseq=0" if path.name.startswith(OWN_RSEQ) else ""
         for arguments in variants:
             name = f"{path.name} {arguments}".strip()
-            commands[name] = f"cd {shlex.quote(str(path.parent))} && exec ./{name}"
+            directory = shlex.quote(str(path.parent))
+            commands[name] = f"cd {directory} && GLIBC_TUNABLES={tunables} exec ./{name}"
     return commands
 
 
@@ -116,6 +120,8 @@ def compare(options):
         )
         if TIMED_OUT in stock[name] + patched[name]:
             faults.append(f"{name} did not end in {options.timeout} s. Raise --timeout.")
+    if 4 * sum(lines[-1] != "status 0" for lines in stock.values()) > len(commands):
+        faults.append("over a quarter fail on the stock kernel too, so they show nothing")
     if faults:
         print(*faults, sep="\n")
         return 1
