@@ -230,8 +230,9 @@ class Guards {
     if (!guards_data_) return address;
     if (const std::optional<Address> based = by_base(address, instruction)) {
       if (based->base == no_reg || is_safe(based->base)) return *based;
-      if (may_check_ && checks_bases_ && !instruction.prefetch &&
-          based->displacement < kLowestAddress) {
+      // After a branch that runs natively, nothing brings the thread back.
+      const bool may_fail = !instruction.prefetch && instruction.kind < Kind::jump;
+      if (may_check_ && may_fail && checks_bases_ && based->displacement < kLowestAddress) {
         check(based->base);
         return *based;
       }

@@ -17,6 +17,7 @@ extern "C" {
 int call_through_slot();
 int call_through_stub();
 int gives_two();
+int call_indexed(long base, int index);
 extern int (*read_only_slot)();
 extern const char stub_page[];
 extern const char constant_pages[];
@@ -30,6 +31,10 @@ call_through_slot:
   ret
 call_through_stub:
   call stub_page
+  ret
+call_indexed:
+  mov %esi, %eax
+  call *(%rdi, %rax)
   ret
 gives_one:
   mov $1, %eax
@@ -107,10 +112,22 @@ long sum_from_negative_base(const unsigned char* low, int count) {
   return is_boxed() ? sum : -1;
 }
 
+void* low_page() {
+  return mmap(nullptr, kPage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_32BIT, -1,
+              0);
+}
+
+TEST(Costs, ABranchThroughANegativeBaseStaysInTheBox) {
+  auto* slot = new (low_page()) decltype(&gives_two)(gives_two);
+  privbox::invoke([slot] {
+    EXPECT_EQ(call_indexed(reinterpret_cast<long>(slot) - INT32_MAX, INT32_MAX), 2);
+    EXPECT_TRUE(is_boxed());
+  });
+}
+
 TEST(Costs, ANegativeBaseWithAValidAddressSoonStaysInTheBox) {
   in_child([] {
-    auto* low = static_cast<unsigned char*>(mmap(nullptr, kPage, PROT_READ | PROT_WRITE,
-                                                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_32BIT, -1, 0));
+    auto* low = static_cast<unsigned char*>(low_page());
     *low = 3;
     const auto sum = [low] {
       EXPECT_EQ(privbox::boxed<sum_from_negative_base>(low, 20000), 60000);
