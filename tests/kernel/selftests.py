@@ -35,7 +35,7 @@ SPECIAL_GUESTS = {
     # QEMU 7.2 reads the stack of a far return in ring 3 as ring 0, and any kernel then oopses.
     ("--cpu", "smap=off"): ("sysret_ss_attrs_64", "test_syscall_vdso"),
     # Millions of system calls, for each of which PTI would empty QEMU's TLB twice.
-    ("--pti", "off"): ("syscall_numbering", "basic_percpu_ops"),
+    ("--pti", "off"): ("syscall_numbering", "basic_percpu_ops", "seccomp_bpf"),
 }
 
 
