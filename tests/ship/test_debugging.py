@@ -19,6 +19,8 @@ SUBJECT = built("bin/ship_subject")
 # Reading libc's debug file, where there is one, would take most of the time.
 GDB = ["gdb", "-nx", "-batch", "-iex", "set debug-file-directory", "-iex", "set auto-load off"]
 CALLERS = r"in subject::obey .*\n#\d+ .* in subject::serve .*(\n#.*)*\n#\d+ (.* )?main "
+# Since 2.41, glibc makes a call that can be cancelled from helpers that have no symbols.
+IN_LIBC = r"(#\d .* in \?\? \(\) from .*/libc.*\n)*#\d"
 
 
 def run(*command, letters="", **options):
@@ -86,7 +88,7 @@ class Gdb(Case):
         send = f"shell printf gl >/proc/{server.pid}/fd/0"
         commands = ["bt", "break subject::leaf", send, "continue", "bt"]
         output = run(*gdb(*commands), "-p", str(server.pid)).stdout
-        self.assertRegex(output, r"#0  <signal handler called>\n#1 .*read.*\n#2 .* subject::serve ")
+        self.assertRegex(output, rf"#0 .* called>\n{IN_LIBC} .*read.*\n#\d .* subject::serve ")
         self.assertRegex(output, rf"#0  subject::leaf \(value=.*42\).*\n#1 .* {CALLERS}")
         self.assertEqual([server.stdout.readline() for _ in "gl"], [BOXED, "ring 3\n"])
         self.assertEqual(self.ask(server, ".g"), BOXED)
@@ -136,7 +138,7 @@ class CoreDump(Case):
         )
         self.assertRegex(output, r"\n\$1 = true\n\$2 = 0x1010\n\$3 = .* 0x18\n")
         self.assertRegex(output, rf"#0 .* subject::crash .*\n#1 .* {CALLERS}")
-        self.assertRegex(output, r"called>\n#1 .*pause.*\n#2 .* subject::sleep_for_good ")
+        self.assertRegex(output, rf"called>\n{IN_LIBC} .*pause.*\n#\d .* subject::sleep_for_good ")
 
     def test_abort_is_native_too(self):
         self.assertEqual(self.dump("a"), signal.SIGABRT)
@@ -147,7 +149,7 @@ class CoreDump(Case):
     def test_a_signal_from_outside_keeps_its_sender(self):
         self.assertEqual(self.dump("g", signal.SIGQUIT), signal.SIGQUIT)
         output = self.read_core("p $_siginfo._sifields._kill.si_pid", "bt")
-        self.assertRegex(output, rf"= {os.getpid()}\n#0 .*read.*\n#1 .* subject::serve ")
+        self.assertRegex(output, rf"= {os.getpid()}\n{IN_LIBC} .*read.*\n#\d .* subject::serve ")
 
 
 class Perf(Case):
