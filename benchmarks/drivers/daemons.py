@@ -12,13 +12,13 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from harness.common import HarnessError, environment, unpacked
+from harness.common import HAPROXY_LIBRARIES, IS_DEBIAN_12, HarnessError, environment, unpacked
 from harness.launcher import Command, output_of
 from harness.servers import LOOPBACK, PATIENCE_SECONDS, free_port
 
 PAGE = b"A line of the page.\n" * 30 + b"The end.\n"
 REQUESTS_PER_CONNECTION = 100
-HAPROXY_LIBRARIES = ("liblua5.3-0", "libopentracing-c-wrapper0", "libopentracing1")
+POSTGRESQL = 15 if IS_DEBIAN_12 else 17
 
 
 @dataclasses.dataclass
@@ -170,7 +170,7 @@ def haproxy(wrapper: Command) -> Iterator[Daemon]:
 @contextlib.contextmanager
 def postgresql(wrapper: Command) -> Iterator[Daemon]:
     """Each load is one connection, and a request is a select by an index."""
-    programs = unpacked("postgresql-15") / "usr/lib/postgresql/15/bin"
+    programs = unpacked(f"postgresql-{POSTGRESQL}") / f"usr/lib/postgresql/{POSTGRESQL}/bin"
     # It refuses to run as root, and another user may be unable to read the build.
     not_root = ["unshare", "--user", "--map-user=65534"] if os.geteuid() == 0 else []
     with scratch() as directory:

@@ -146,7 +146,8 @@ class Installing(unittest.TestCase):
         plan = output_of(["apt-get", "install", "--simulate", "--reinstall", self.deb]).decode()
         self.assertIn("Inst privbox ", plan)
         depends = output_of(["dpkg-deb", "--field", self.deb, "Depends"]).decode()
-        self.assertLessEqual({"libzydis-dev", "libdw1", "libc6"}, set(re.split("[ ,]", depends)))
+        names = {name.removesuffix("t64") for name in re.split("[ ,]", depends)}
+        self.assertLessEqual({"libzydis-dev", "libdw1", "libc6"}, names)
         self.assertTrue((self.prefix / "share/privbox/systemd/privbox.conf").exists())
 
     def test_the_debs_settings_for_the_vault_name_its_own_paths(self):

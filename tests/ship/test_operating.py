@@ -13,14 +13,11 @@ from pathlib import Path
 
 import manual
 
-from harness.common import BUILD, ROOT, guest_command, unpacked
+from harness.common import BUILD, HAPROXY_LIBRARIES, ROOT, guest_command, unpacked
 
 PAGE = "docs/operating.md"
 PACKAGES = ("memcached", "redis-server")
-TLS_PACKAGES = (
-    *("nginx", "nginx-common", "haproxy"),
-    *("liblua5.3-0", "libopentracing-c-wrapper0", "libopentracing1"),
-)
+TLS_PACKAGES = ("nginx", "nginx-common", "haproxy", *HAPROXY_LIBRARIES)
 TLS_PORTS = {"nginx": 443, "haproxy": 8443}
 PATIENCE = 300
 # The port, a request, and the end of its reply.

@@ -3,6 +3,7 @@
 
 import json
 import os
+import platform
 import signal
 import subprocess
 import sys
@@ -16,6 +17,12 @@ BUILD = Path(os.environ.get("PRIVBOX_BUILD_DIR", ROOT / "build")).resolve()
 SETTINGS = ("PRIVBOX_MODE", "PRIVBOX_STATS", "PRIVBOX_PACE", "PRIVBOX_BATCH", "PRIVBOX_BATCH_LEAST")
 SKIPPED = 77
 KNOWN_LOOP_INSTRUCTIONS = 1000
+IS_DEBIAN_12 = platform.freedesktop_os_release().get("VERSION_CODENAME") == "bookworm"
+HAPROXY_LIBRARIES = (
+    ("liblua5.3-0", "libopentracing-c-wrapper0", "libopentracing1")
+    if IS_DEBIAN_12
+    else ("liblua5.4-0", "libopentracing-c-wrapper0t64", "libopentracing1")
+)
 
 
 class HarnessError(Exception):
