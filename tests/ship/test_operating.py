@@ -13,10 +13,11 @@ from pathlib import Path
 
 import manual
 
-from harness.common import BUILD, HAPROXY_LIBRARIES, ROOT, guest_command, unpacked
+from harness.common import BUILD, HAPROXY_LIBRARIES, IS_DEBIAN_12, ROOT, guest_command, unpacked
 
 PAGE = "docs/operating.md"
 PACKAGES = ("memcached", "redis-server")
+PROGRAMS = PACKAGES if IS_DEBIAN_12 else ("memcached-1.6.38", "redis-server-8.0")
 TLS_PACKAGES = ("nginx", "nginx-common", "haproxy", *HAPROXY_LIBRARIES)
 TLS_PORTS = {"nginx": 443, "haproxy": 8443}
 PATIENCE = 300
@@ -174,7 +175,7 @@ class Systemd(unittest.TestCase):
 
     def test_from_debians_units_to_a_box_and_back(self):
         replace, override = manual.commands(PAGE, "Debian's memcached and Redis")
-        self.shell(replace)
+        self.shell(replace.replace(" ".join(PACKAGES), " ".join(PROGRAMS)))
         for name in PACKAGES:
             self.add_override(name, "patience.conf", f"TimeoutStartSec={PATIENCE}")
         self.shell("systemctl daemon-reload; systemctl start memcached redis-server")
@@ -255,5 +256,7 @@ if __name__ == "__main__":
         unittest.main(argv=[sys.argv[0], *sys.argv[2:]])
     for package in PACKAGES + TLS_PACKAGES:
         unpacked(package)
+    if PROGRAMS != PACKAGES:  # which are built only when named
+        subprocess.run([ROOT / "tools/build", *(f"{p}-privbox" for p in PROGRAMS)], check=True)
     command = [sys.executable, "-B", Path(__file__).resolve(), "--in-guest", *sys.argv[1:]]
     sys.exit(subprocess.call(guest_command(command, "--cpus", "1")))
