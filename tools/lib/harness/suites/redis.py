@@ -112,5 +112,9 @@ def stage(server: type[Server], side: str, tree: Path, selected: list[Unit]) -> 
     # The suite has Sentinel watch a master that is not there. Keep that on loopback.
     sentinel = tree / "tests/sentinel/tests/includes/sentinel.conf"
     sentinel.write_text(sentinel.read_text().replace("10.0.0.1 30000", "127.0.0.1 1"))
+    # This test asks on one connection before another's command has been answered. Have it wait.
+    for script in tree.glob("tests/cluster/tests/26-pubsubshard.tcl"):
+        unanswered = r"(?<=sunsubscribe \$subscribeclient\n)(?= +set channel_list)"
+        script.write_text(re.sub(unanswered, "$subscribeclient read\n", script.read_text()))
     if any(unit.name.startswith("tls:") for unit in selected):
         make_certificates(tree, source / "utils/gen-test-certs.sh", package)
