@@ -2,6 +2,7 @@
 // Optimising goes in steps, which change nothing of what it makes. The profile chooses its guards.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "../../jit/discover/process_code.hpp"
@@ -64,7 +65,8 @@ TEST(Steps, EachIsBoundedAndTheImageIsTheSame) {
 
 TEST(Guards, AreTrimsOnlyInCodeThatComputes) {
   const auto has = [](const Optimised& optimised, std::initializer_list<u8> code) {
-    return !std::ranges::search(optimised.image, code).empty();
+    const std::vector<u8>& image = optimised.image;
+    return std::search(image.begin(), image.end(), code.begin(), code.end()) != image.end();
   };
   for (const u64 system_calls : {0, 1}) {
     const Optimised optimised = optimise_long_loop(INT64_MAX, 0, system_calls);

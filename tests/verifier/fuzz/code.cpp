@@ -11,7 +11,7 @@ static bool extends(std::span<const uint8_t> box, uint32_t start, uint8_t* label
   };
   const auto size = static_cast<uint32_t>(box.size() - start);
   const privbox_host host{PRIVBOX_CODE + start, labels, earlier_label, nullptr};
-  privbox_walk walk{&host, box.data() + start, labels + start / 4, size, 0, 0, 0, {}};
+  privbox_walk walk{&host, box.data() + start, labels + start / 4, size, 0, 0, 0, 0, {}};
   if (privbox_pass(&walk, 0) == 0 && privbox_pass(&walk, 1) == 0) {
     privbox::testing::Witness(box, labels).walk();
     return true;
