@@ -21,6 +21,7 @@ GDB = ["gdb", "-nx", "-batch", "-iex", "set debug-file-directory", "-iex", "set 
 CALLERS = r"in subject::obey .*\n#\d+ .* in subject::serve .*(\n#.*)*\n#\d+ (.* )?main "
 # Since 2.41, glibc makes a call that can be cancelled from helpers that have no symbols.
 IN_LIBC = r"(#\d .* in \?\? \(\) from .*/libc.*\n)*#\d"
+READING = rf"{IN_LIBC} .*read.*\n#\d .* subject::serve "
 
 
 def run(*command, letters="", **options):
@@ -88,7 +89,7 @@ class Gdb(Case):
         send = f"shell printf gl >/proc/{server.pid}/fd/0"
         commands = ["bt", "break subject::leaf", send, "continue", "bt"]
         output = run(*gdb(*commands), "-p", str(server.pid)).stdout
-        self.assertRegex(output, rf"#0 .* called>\n{IN_LIBC} .*read.*\n#\d .* subject::serve ")
+        self.assertRegex(output, rf"#0  <signal handler called>\n{READING}")
         self.assertRegex(output, rf"#0  subject::leaf \(value=.*42\).*\n#1 .* {CALLERS}")
         self.assertEqual([server.stdout.readline() for _ in "gl"], [BOXED, "ring 3\n"])
         self.assertEqual(self.ask(server, ".g"), BOXED)
@@ -149,7 +150,7 @@ class CoreDump(Case):
     def test_a_signal_from_outside_keeps_its_sender(self):
         self.assertEqual(self.dump("g", signal.SIGQUIT), signal.SIGQUIT)
         output = self.read_core("p $_siginfo._sifields._kill.si_pid", "bt")
-        self.assertRegex(output, rf"= {os.getpid()}\n{IN_LIBC} .*read.*\n#\d .* subject::serve ")
+        self.assertRegex(output, rf"= {os.getpid()}\n{READING}")
 
 
 class Perf(Case):
