@@ -27,6 +27,11 @@ z3::expr Prover::unknown(unsigned bits) {
   return z3_.bv_const(("x" + std::to_string(unknowns_++)).c_str(), bits);
 }
 
+// A 64-bit constant stands for all that have its top byte.
+z3::expr Prover::any_like(int64_t constant) {
+  return z3::concat(number(constant).extract(63, 56), unknown(56));
+}
+
 z3::expr Prover::is_safe(const z3::expr& x) {
   const z3::expr slack = number(int64_t{2} * PRIVBOX_REACH);
   return z3::ult(x + slack, number(INT64_MIN) + slack + slack);
@@ -85,9 +90,7 @@ z3::expr Prover::address(const ZydisDecodedOperand& op, uint32_t next) {
 // An operand, zero-extended. Memory may hold anything, at any time.
 z3::expr Prover::value(const ZydisDecodedOperand& op) {
   if (op.type == ZYDIS_OPERAND_TYPE_IMMEDIATE) {
-    // A 64-bit constant stands for all that have its top byte.
-    if (op.size == 64) return z3::concat(number(op.imm.value.s).extract(63, 56), unknown(56));
-    return number(op.imm.value.s);
+    return op.size == 64 ? any_like(op.imm.value.s) : number(op.imm.value.s);
   }
   if (is_register(op, ZYDIS_REGCLASS_GPR64)) return reg(op.reg.value);
   if (is_register(op, ZYDIS_REGCLASS_GPR32)) return reg(op.reg.value) & number(0xffffffff);
@@ -141,10 +144,8 @@ void Prover::compute(const Decoded& d, uint32_t next) {
       case ZYDIS_MNEMONIC_LEA: result = address(op[1], next); break;
       case ZYDIS_MNEMONIC_OR: result = value(op[0]) | value(op[1]); break;
       case ZYDIS_MNEMONIC_AND: {
-        // Its top byte stands for the whole word.
         const std::optional<int64_t> word = word_of_image(op[1], next);
-        result = value(op[0]) &
-                 (word ? z3::concat(number(*word).extract(63, 56), unknown(56)) : unknown());
+        result = value(op[0]) & (word ? any_like(*word) : unknown());
         break;
       }
       case ZYDIS_MNEMONIC_ADC:

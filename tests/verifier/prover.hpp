@@ -46,6 +46,7 @@ class Prover {
 
   z3::expr number(int64_t value) { return z3_.bv_val(value, 64); }
   z3::expr unknown(unsigned bits = 64);
+  z3::expr any_like(int64_t constant);
   z3::expr& reg(ZydisRegister name) { return state_.registers.at(general_register(name)); }
   z3::expr address(const ZydisDecodedOperand& op, uint32_t next);
   z3::expr value(const ZydisDecodedOperand& op);
